@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.18)
+project(samebit LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "samebit builds with GCC or Clang, not ${CMAKE_CXX_COMPILER_ID}")
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# These come after CXXFLAGS on the command line, so no build environment can change the arithmetic.
+add_library(samebit_options INTERFACE)
+target_compile_options(samebit_options INTERFACE
+  -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
+target_include_directories(samebit_options INTERFACE csrc)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  csrc/batch.cpp
+  csrc/bindings.cpp
+  csrc/device.cpp
+  csrc/pages.cpp
+  csrc/program.cpp
+  csrc/sampler.cpp
+  csrc/tensors.cpp
+  csrc/thread_pool.cpp)
+target_link_libraries(_native PRIVATE samebit_options Threads::Threads)
+
+# Compiles the one kernel source against one header of vector primitives.
+function(add_kernel_set name header)
+  add_library(kernels_${name} OBJECT csrc/kernels/kernel_set.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE
+    SAMEBIT_ISA=${name} SAMEBIT_SIMD_HEADER="simd/${header}.h")
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_link_libraries(kernels_${name} PRIVATE samebit_options)
+  target_link_libraries(_native PRIVATE kernels_${name})
+endfunction()
+
+add_kernel_set(portable portable -DSAMEBIT_LANES=8)
+add_kernel_set(portable16 portable -DSAMEBIT_LANES=16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_kernel_set(avx2 avx2 -mavx2 -mfma -mf16c)
+  add_kernel_set(avx512 avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_kernel_set(neon neon)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION samebit/backends/cpu)

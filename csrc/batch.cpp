@@ -1,0 +1,56 @@
+#include "batch.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "require.h"
+
+namespace samebit {
+namespace {
+
+std::vector<int> slots_of(const std::vector<int>& blocks, int block_size, size_t length) {
+  require(length <= blocks.size() * block_size, "a block table is too short for its chunk");
+  std::vector<int> slots;
+  slots.reserve(length);
+  for (const int block : blocks) {
+    require(block >= 0 && block < INT_MAX / block_size, "a block id is out of range");
+    for (int i = 0; i < block_size && slots.size() < length; ++i)
+      slots.push_back(block * block_size + i);
+  }
+  return slots;
+}
+
+std::vector<SlotRun> runs_of(const std::vector<int>& slots) {
+  std::vector<SlotRun> runs;
+  for (int position = 0; const int slot : slots) {
+    if (position > 0 && slot % kTileSlots != 0 && slot == slots[position - 1] + 1) {
+      ++runs.back().count;
+    } else {
+      runs.push_back({position, slot, 1});
+    }
+    ++position;
+  }
+  return runs;
+}
+
+}  // namespace
+
+Batch::Batch(const std::vector<ChunkInput>& inputs, int block_size) {
+  require(!inputs.empty(), "a batch needs a chunk");
+  require(block_size > 0, "block_size must be positive");
+  for (const auto& [start, ids, blocks] : inputs) {
+    require(start >= 0 && !ids.empty(), "a chunk needs a position and a token");
+    const auto& slots = slots_.emplace_back(slots_of(blocks, block_size, start + ids.size()));
+    const auto& runs = runs_.emplace_back(runs_of(slots));
+    const int count = static_cast<int>(ids.size());
+    chunks.push_back(
+        {rows(), count, start, slots.data(), runs.data(), static_cast<int>(runs.size())});
+    token_ids.insert(token_ids.end(), ids.begin(), ids.end());
+    row_slots.insert(row_slots.end(), slots.begin() + start, slots.end());
+    for (int i = 0; i < count; ++i) positions.push_back(start + i);
+    highest_slot = std::max(highest_slot, *std::max_element(slots.begin(), slots.end()));
+  }
+  row_finite.assign(token_ids.size(), true);
+}
+
+}  // namespace samebit

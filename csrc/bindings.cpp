@@ -1,0 +1,151 @@
+// The module samebit.backends.cpu._native. Its types are declared in _native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+#include "sampler.h"
+#include "scalar_math.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace samebit {
+namespace {
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class Element>
+using FlatArray = nb::ndarray<const Element, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+template <class Value>
+void read(nb::handle object, const char* name, Value& value) {
+  value = nb::cast<Value>(object.attr(name));
+}
+
+Draw draw_from(nb::handle object) {
+  Draw draw;
+  draw.noise.seed = static_cast<uint64_t>(nb::cast<int64_t>(object.attr("seed")));
+  read(object, "choice", draw.noise.choice);
+  read(object, "position", draw.noise.position);
+  read(object, "temperature", draw.temperature);
+  read(object, "top_k", draw.top_k);
+  read(object, "top_p", draw.top_p);
+  read(object, "min_p", draw.min_p);
+  read(object, "repetition_penalty", draw.repetition_penalty);
+  read(object, "frequency_penalty", draw.frequency_penalty);
+  read(object, "presence_penalty", draw.presence_penalty);
+  read(object, "prompt_ids", draw.prompt_ids);
+  read(object, "output_ids", draw.output_ids);
+  read(object, "biases", draw.biases);
+  read(object, "banned_ids", draw.banned_ids);
+  read(object, "allowed_ids", draw.allowed_ids);
+  return draw;
+}
+
+using PythonQuery = std::tuple<int, nb::object, std::optional<int>>;
+
+std::vector<std::optional<Pick>> pick(Device& device, const Matrix& head, const Buffer& hidden,
+                                      const std::vector<PythonQuery>& given) {
+  std::vector<Query> queries;
+  queries.reserve(given.size());
+  for (const auto& [row, token, top_count] : given) {
+    if (nb::isinstance<nb::int_>(token)) {
+      queries.push_back({row, nb::cast<int>(token), top_count});
+    } else {
+      queries.push_back({row, draw_from(token), top_count});
+    }
+  }
+  const nb::gil_scoped_release released;
+  return pick_tokens(device, head, hidden, queries);
+}
+
+void bind_tensors(nb::module_& module) {
+  nb::enum_<WeightType>(module, "WeightType")
+      .value("bfloat16", WeightType::kBf16)
+      .value("float16", WeightType::kF16)
+      .value("float32", WeightType::kF32);
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<const Device&, WeightType, int, int>())
+      .def_prop_ro("outputs", &Matrix::outputs)
+      .def_prop_ro("inputs", &Matrix::inputs)
+      .def(
+          "fill",
+          [](Matrix& self, int first_output, const FlatArray<uint8_t>& rows) {
+            self.fill(first_output, std::as_bytes(std::span(rows.data(), rows.size())));
+          },
+          WithoutGil());
+
+  nb::class_<Buffer>(module, "Buffer")
+      .def(nb::init<int, int>())
+      .def(
+          "view",
+          [](Buffer& self) {
+            return nb::ndarray<nb::numpy, float>(self.data(),
+                                                 {size_t(self.capacity), size_t(self.width)});
+          },
+          nb::rv_policy::reference_internal);
+
+  nb::class_<KVLayer>(module, "KVLayer")
+      .def(nb::init<int, int, int>())
+      .def_static("bytes_per_slot", &KVLayer::bytes_per_slot)
+      .def(
+          "view",
+          [](KVLayer& self) {
+            return nb::ndarray<nb::numpy, uint8_t>(self.layout().data, {self.size()});
+          },
+          nb::rv_policy::reference_internal);
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<std::shared_ptr<Device>, int>())
+      .def("embed", &Program::embed)
+      .def("linear", &Program::linear)
+      .def("rms_norm", &Program::rms_norm)
+      .def("add", &Program::add)
+      .def("swiglu", &Program::swiglu)
+      .def("rotations", &Program::rotations)
+      .def("rope", &Program::rope)
+      .def("attention", &Program::attention, "queries"_a, "keys"_a, "values"_a, "cache"_a,
+           "window"_a.none(), "out"_a)
+      .def("run", &Program::run, WithoutGil());
+}
+
+}  // namespace
+}  // namespace samebit
+
+NB_MODULE(_native, module) {
+  using namespace samebit;
+  // An engine that is still open at exit is not a leak worth a page of warnings.
+  nb::set_leak_warnings(false);
+
+  module.def("supported_kernel_sets", &supported_kernel_sets);
+  module.def("gumbel", &gumbel);
+
+  nb::class_<Pick>(module, "Pick")
+      .def_ro("token_id", &Pick::token_id)
+      .def_ro("logprob", &Pick::logprob)
+      .def_ro("rank", &Pick::rank)
+      .def_ro("top", &Pick::top);
+
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int>())
+      .def("pick", &pick)
+      .def("multiply_add", &Device::multiply_add, WithoutGil())
+      .def(
+          "read_memory",
+          [](Device& self, const FlatArray<float>& data, int streams) {
+            self.read_memory(data.data(), data.size(), streams);
+          },
+          WithoutGil());
+
+  bind_tensors(module);
+  bind_program(module);
+}

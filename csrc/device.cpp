@@ -1,0 +1,79 @@
+#include "device.h"
+
+#include "require.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace samebit {
+
+// clang-format off
+namespace avx512 { extern const KernelSet kKernels; }
+namespace avx2 { extern const KernelSet kKernels; }
+namespace neon { extern const KernelSet kKernels; }
+namespace portable { extern const KernelSet kKernels; }
+namespace portable16 { extern const KernelSet kKernels; }
+// clang-format on
+
+namespace {
+
+std::vector<const KernelSet*> supported() {
+  std::vector<const KernelSet*> sets;
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      sets.push_back(&avx512::kKernels);
+    }
+    sets.push_back(&avx2::kKernels);
+  }
+#elif defined(__aarch64__)
+  sets.push_back(&neon::kKernels);
+#endif
+  sets.push_back(&portable::kKernels);
+  sets.push_back(&portable16::kKernels);
+  return sets;
+}
+
+const KernelSet& find_kernel_set(const std::string& name) {
+  for (const KernelSet* set : supported()) {
+    if (name == set->name) return *set;
+  }
+  throw std::invalid_argument("this CPU cannot run the kernel set " + name);
+}
+
+int checked_threads(int threads) {
+  require(threads > 0, "threads must be positive");
+  return threads;
+}
+
+}  // namespace
+
+std::vector<std::string> supported_kernel_sets() {
+  std::vector<std::string> names;
+  for (const KernelSet* set : supported()) names.emplace_back(set->name);
+  return names;
+}
+
+Device::Device(const std::string& kernel_set, int threads)
+    : kernels(find_kernel_set(kernel_set)), pool_(checked_threads(threads)) {}
+
+void Device::read_memory(const float* data, size_t count, int streams) {
+  require(streams > 0, "streams must be positive");
+  const Turn turn(*this);
+  const int tasks = 16 * pool_.size();
+  const size_t part = count / tasks;
+  pool_.run(tasks, 0,
+            [&](int task, std::byte*) { kernels.read_memory(data + task * part, part, streams); });
+}
+
+void Device::multiply_add(int64_t operations) {
+  const Turn turn(*this);
+  const int tasks = 16 * pool_.size();
+  pool_.run(tasks, 0, [&](int, std::byte*) { kernels.multiply_add(operations / tasks); });
+}
+
+}  // namespace samebit

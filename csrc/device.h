@@ -1,0 +1,51 @@
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "float_mode.h"
+#include "kernel_set.h"
+#include "pages.h"
+
+namespace samebit {
+
+// The kernel sets that this CPU can run, fastest first.
+std::vector<std::string> supported_kernel_sets();
+
+// A kernel set and the threads that run it.
+class Device {
+ public:
+  Device(const std::string& kernel_set, int threads);
+
+  // The right to compute on the device: one thread at a time, in the strict float mode.
+  class Turn {
+   public:
+    explicit Turn(Device& device)
+        : kernels(device.kernels),
+          pool(device.pool_),
+          logits(device.logits_),
+          lock_(device.mutex_) {}
+
+    const KernelSet& kernels;
+    ThreadPool& pool;
+    Pages& logits;
+
+   private:
+    const std::lock_guard<std::mutex> lock_;
+    const StrictFloatMode mode_;
+  };
+
+  // Each thread reads its part of `data`, or does its part of `operations` multiply-adds.
+  void read_memory(const float* data, size_t count, int streams);
+  void multiply_add(int64_t operations);
+
+  const KernelSet& kernels;
+
+ private:
+  ThreadPool pool_;
+  Pages logits_;
+  std::mutex mutex_;
+};
+
+}  // namespace samebit

@@ -1,0 +1,123 @@
+// The boundary between code built for one instruction set (kernels/) and the rest.
+//
+// Only plain data crosses it. Kernels trust their arguments: tensors.cpp, batch.cpp and program.cpp
+// check shapes and bounds.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "thread_pool.h"
+
+namespace samebit {
+
+// Two constants of the arithmetic. Changing either changes answers.
+constexpr int kSegment = 128;
+constexpr int kSumLanes = 16;
+
+// [count][width] floats, contiguous.
+struct Rows {
+  float* data;
+  int count;
+  int width;
+};
+
+enum class WeightType { kBf16, kF16, kF32 };
+
+// A weight matrix as [panel][input][KernelSet::panel_width outputs], zero past the last output.
+struct PackedMatrix {
+  std::byte* data;
+  WeightType type;
+  int outputs;
+  int inputs;
+};
+
+// One of the products that share an input.
+struct Projection {
+  PackedMatrix weight;
+  const float* bias;  // [outputs], or null
+  float* out;         // [rows][outputs]
+};
+
+// One layer of the KV cache is [tile][head] records. A tile is 16 consecutive slots, and a record:
+//
+//   float     key_scales[16], value_scales[16]
+//   uint16_t  keys[head_dim][16]        so that scores vectorise across positions
+//   uint16_t  values[16][value_width]   so that outputs vectorise across channels
+constexpr int kTileSlots = 16;
+
+struct KVLayout {
+  std::byte* data;
+  int heads;
+  int head_dim;
+  int value_width;  // head_dim, rounded up to whole vectors
+  size_t record_bytes;
+};
+
+// Consecutive positions of a sequence that lie in consecutive slots of one tile.
+struct SlotRun {
+  int position;
+  int slot;
+  int count;
+};
+
+// The rows of a batch that belong to one sequence.
+struct ChunkView {
+  int first_row;
+  int rows;
+  int start;            // the first row's position
+  const int* slots;     // [start + rows]
+  const SlotRun* runs;  // the same slots, grouped, in order
+  int run_count;
+};
+
+struct AttentionArgs {
+  Rows queries;
+  Rows keys;
+  Rows values;
+  float* out;  // shaped as the queries
+  KVLayout cache;
+  int window;  // how many positions a row sees, its own included
+  const ChunkView* chunks;
+  int chunk_count;
+  const int* row_slots;  // [rows]
+  uint8_t* row_finite;   // [rows], cleared where a key or value is not finite
+};
+
+// What the sampler's noise depends on, beside the token id.
+struct NoiseKey {
+  uint64_t seed;
+  uint32_t choice;
+  uint32_t position;
+};
+
+struct KernelSet {
+  const char* name;
+  int panel_width;
+
+  // Copies `count` rows of a row-major matrix into `matrix`, from output `first` on.
+  void (*pack)(const PackedMatrix& matrix, int first, int count, const std::byte* source);
+  void (*embed)(ThreadPool&, const PackedMatrix& table, const int* token_ids, Rows out);
+  void (*linear)(ThreadPool&, Rows x, const Projection* projections, int count);
+  void (*rms_norm)(ThreadPool&, Rows x, const float* weight, float epsilon, float* out);
+  void (*add)(ThreadPool&, Rows a, const float* b, float* out);
+  void (*swiglu)(ThreadPool&, Rows gate, const float* up, float* out);
+  // `rotations` is [rows][head_dim]: each row's cosines, then its sines.
+  void (*rope)(ThreadPool&, Rows x, Rows rotations, float* out);
+  void (*attention)(ThreadPool&, const AttentionArgs&);
+
+  // The sampler's passes over a whole vocabulary.
+  bool (*all_finite)(const float* x, int count);
+  float (*maximum)(const float* x, int count);
+  float (*sum_exp)(const float* x, int count, float peak);
+  // scores = (logits - peak) / temperature, and weights = exp(scores).
+  void (*temper)(const float* logits, int count, float peak, float temperature, float* scores,
+                 float* weights);
+  void (*random_bits)(NoiseKey key, const uint32_t* token_ids, int count, uint64_t* out);
+
+  // What the hardware can do, for benchmarks. Each returns a value only so that its work is kept.
+  float (*read_memory)(const float* x, size_t count, int streams);
+  float (*multiply_add)(int64_t operations);
+};
+
+}  // namespace samebit

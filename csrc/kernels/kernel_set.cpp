@@ -1,0 +1,33 @@
+// Compiled once for each instruction set, into the namespace that SAMEBIT_ISA names.
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+#include "kernels/peaks.h"
+#include "kernels/rowwise.h"
+#include "kernels/vocabulary.h"
+
+#define SAMEBIT_QUOTE(name) #name
+#define SAMEBIT_NAME(name) SAMEBIT_QUOTE(name)
+
+namespace samebit::SAMEBIT_ISA {
+
+extern const KernelSet kKernels{
+    .name = SAMEBIT_NAME(SAMEBIT_ISA),
+    .panel_width = kPanelWidth,
+    .pack = pack,
+    .embed = embed,
+    .linear = linear,
+    .rms_norm = rms_norm,
+    .add = add,
+    .swiglu = swiglu,
+    .rope = rope,
+    .attention = attention,
+    .all_finite = all_finite,
+    .maximum = maximum,
+    .sum_exp = sum_exp,
+    .temper = temper,
+    .random_bits = random_bits,
+    .read_memory = read_memory,
+    .multiply_add = multiply_add,
+};
+
+}  // namespace samebit::SAMEBIT_ISA

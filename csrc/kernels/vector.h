@@ -1,0 +1,176 @@
+// What all kernels share: partial vectors, the two kinds of sum, and exp.
+#pragma once
+
+#include SAMEBIT_SIMD_HEADER
+
+#include <cstring>
+
+#include "kernel_set.h"
+
+#define SAMEBIT_UNROLL _Pragma("GCC unroll 32")
+#define SAMEBIT_INLINE __attribute__((always_inline))
+
+namespace samebit::SAMEBIT_ISA {
+
+constexpr float kInfinity = __builtin_inff();
+
+// Kernels use no library code that might be emitted out of line, not even std::min: the linker
+// would keep one copy for the whole module, and it could be the AVX-512 one.
+constexpr int min(int a, int b) { return a < b ? a : b; }
+constexpr int max(int a, int b) { return a < b ? b : a; }
+constexpr int clamp(int x, int low, int high) { return min(max(x, low), high); }
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+constexpr int round_down(int a, int b) { return a / b * b; }
+
+// Where part `index` starts, when `total` things are cut into `parts` of nearly equal size.
+constexpr int part_start(int total, int parts, int index) {
+  return static_cast<int>(int64_t{total} * index / parts);
+}
+
+inline float* row_at(const Rows& rows, int index) { return rows.data + size_t(index) * rows.width; }
+
+// Calls body.operator()<count>() for a `count` from 1 to Max that is known only at run time.
+template <int Max, class Body>
+SAMEBIT_INLINE inline void with_constant(int count, const Body& body) {
+  if constexpr (Max > 1) {
+    if (count < Max) return with_constant<Max - 1>(count, body);
+  }
+  body.template operator()<Max>();
+}
+
+// Loads at most `count` floats. The other lanes hold `fill`.
+SAMEBIT_INLINE inline Vec load_first(const float* p, int count, float fill = 0.0f) {
+  if (count >= kLanes) [[likely]]
+    return load(p);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? p[i] : fill;
+  return load(lanes);
+}
+
+// Stores at most `count` floats.
+SAMEBIT_INLINE inline void store_first(float* p, int count, Vec v) {
+  if (count >= kLanes) [[likely]]
+    return store(p, v);
+  float lanes[kLanes];
+  store(lanes, v);
+  for (int i = 0; i < count; ++i) p[i] = lanes[i];
+}
+
+// Calls body(row) for every row, on several threads where there is enough work to pay for them.
+template <class Body>
+void for_each_row(ThreadPool& pool, const Rows& rows, const Body& body) {
+  constexpr int kFloatsPerTask = 8192;
+  const int step = ceil_div(kFloatsPerTask, rows.width);
+  pool.run(ceil_div(rows.count, step), 0, [&](int task, std::byte*) {
+    for (int row = task * step; row < min(rows.count, (task + 1) * step); ++row) body(row);
+  });
+}
+
+// A tile of dot products in registers. Each lane is one output, and takes its terms one at a time
+// in ascending order, so the tile's shape cannot change a bit of any result.
+template <int RowCount, int VectorCount>
+struct Chains {
+  Vec sums[RowCount][VectorCount];
+
+  SAMEBIT_INLINE Chains() {
+    each([&](int r, int v) SAMEBIT_INLINE { sums[r][v] = splat(0.0f); });
+  }
+
+  template <class Body>
+  SAMEBIT_INLINE static void each(const Body& body) {
+    SAMEBIT_UNROLL
+    for (int r = 0; r < RowCount; ++r) {
+      SAMEBIT_UNROLL
+      for (int v = 0; v < VectorCount; ++v) body(r, v);
+    }
+  }
+
+  // For i from `begin` to `end`, in the rows that takes(r, i) accepts:
+  //   sums[r][v] = fma(a[r * stride + i], b[v], sums[r][v]),  where fetch(i, b) fills b.
+  template <class Fetch, class Takes>
+  SAMEBIT_INLINE void extend(const float* a, size_t stride, int begin, int end, const Fetch& fetch,
+                             const Takes& takes) {
+    for (int i = begin; i < end; ++i) {
+      Vec b[VectorCount];
+      fetch(i, b);
+      SAMEBIT_UNROLL
+      for (int r = 0; r < RowCount; ++r) {
+        if (!takes(r, i)) continue;
+        const Vec factor = splat(a[r * stride + i]);
+        SAMEBIT_UNROLL
+        for (int v = 0; v < VectorCount; ++v) sums[r][v] = fma(factor, b[v], sums[r][v]);
+      }
+    }
+  }
+
+  template <class Fetch>
+  SAMEBIT_INLINE void extend(const float* a, size_t stride, int begin, int end,
+                             const Fetch& fetch) {
+    extend(a, stride, begin, end, fetch, [](int, int) SAMEBIT_INLINE { return true; });
+  }
+};
+
+// The sum of the terms from `begin`, a multiple of 16, to `end`. terms(i) gives kLanes of them from
+// index i, with zeros at `end` and beyond. Term i goes to logical lane i % 16; a lane adds up each
+// segment and then the segments; and the lanes fold in halves.
+template <class Terms>
+SAMEBIT_INLINE inline float lane_sum(int begin, int end, const Terms& terms) {
+  constexpr int kVectors = kSumLanes / kLanes;
+  float lanes[kSumLanes] = {};
+  for (int i = begin; i < end;) {
+    Vec segment[kVectors];
+    for (Vec& part : segment) part = splat(0.0f);
+    for (const int stop = min(end, round_down(i, kSegment) + kSegment); i < stop; i += kSumLanes) {
+      for (int v = 0; v < kVectors; ++v) segment[v] = segment[v] + terms(i + v * kLanes);
+    }
+    for (int v = 0; v < kVectors; ++v)
+      store(lanes + v * kLanes, load(lanes + v * kLanes) + segment[v]);
+  }
+  for (int half = kSumLanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  }
+  return lanes[0];
+}
+
+inline float max_lane(Vec v) {
+  float lanes[kLanes];
+  store(lanes, v);
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i)
+      lanes[i] = lanes[i] < lanes[i + half] ? lanes[i + half] : lanes[i];
+  }
+  return lanes[0];
+}
+
+// The largest of `count` values. Adding zero settles the sign of a zero.
+inline float maximum(const float* x, int count) {
+  Vec best = splat(-kInfinity);
+  for (int i = 0; i < count; i += kLanes)
+    best = max(best, load_first(x + i, count - i, -kInfinity));
+  return max_lane(best) + 0.0f;
+}
+
+inline bool all_finite(const float* x, int count) {
+  const Vec zero = splat(0.0f);
+  return lane_sum(0, count, [&](int i) { return load_first(x + i, count - i) * zero; }) == 0.0f;
+}
+
+// e^x for x <= 0. It is zero below the cut-off, which keeps products with it clear of denormals.
+SAMEBIT_INLINE inline Vec exp(Vec x) {
+  constexpr float kCutOff = -64.0f;
+  constexpr float kLog2E = 0x1.715476p+0f, kLn2High = 0x1.62e43p-1f, kLn2Low = -0x1.05c61p-29f;
+  // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
+  constexpr float kShifter = 0x1.8p23f + 127.0f;
+  constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+
+  const Vec shifted = fma(x, splat(kLog2E), splat(kShifter));
+  const Vec n = shifted - splat(kShifter);
+  const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
+  Vec series = splat(1.0f / 5040);
+  SAMEBIT_UNROLL
+  for (const float coefficient : kTaylor) series = fma(series, r, splat(coefficient));
+  return if_less(x, splat(kCutOff), splat(0.0f), series * shift_left<23>(shifted));
+}
+
+}  // namespace samebit::SAMEBIT_ISA

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstddef>
+
+namespace samebit {
+
+// Zeroed, page-aligned memory that costs no RAM until it is written.
+class Pages {
+ public:
+  Pages() = default;
+  explicit Pages(size_t bytes);
+  ~Pages();
+  Pages(const Pages&) = delete;
+  Pages& operator=(const Pages&) = delete;
+
+  // Makes room for `bytes`. The contents are lost if it has to grow.
+  std::byte* reserve(size_t bytes);
+
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  std::byte* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace samebit

@@ -1,0 +1,144 @@
+#include "program.h"
+
+#include <algorithm>
+
+#include "require.h"
+#include "scalar_math.h"
+
+namespace samebit {
+
+Program::Program(std::shared_ptr<Device> device, int capacity)
+    : device_(std::move(device)), capacity_(capacity) {}
+
+void Program::expect(const BufferPtr& buffer, int width) const {
+  require(buffer->capacity >= capacity_, "a buffer has fewer rows than the program");
+  require(buffer->width == width, "a buffer has the wrong width for its op");
+}
+
+void Program::embed(MatrixPtr table, BufferPtr out) {
+  const PackedMatrix& packed = table->packed_for(device_->kernels);
+  expect(out, packed.inputs);
+  vocabulary_ = std::min(vocabulary_, packed.outputs);
+  ops_.push_back([=](const Turn& turn, Batch& batch) {
+    turn.kernels.embed(turn.pool, table->packed_for(turn.kernels), batch.token_ids.data(),
+                       out->rows(batch.rows()));
+  });
+}
+
+void Program::linear(BufferPtr x, std::vector<MatrixPtr> weights, std::vector<Bias> biases,
+                     std::vector<BufferPtr> outs) {
+  require(!weights.empty() && weights.size() == biases.size() && weights.size() == outs.size(),
+          "each matrix needs a bias entry and an output");
+  const auto kept_biases = std::make_shared<const std::vector<Bias>>(std::move(biases));
+  std::vector<Projection> projections;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    require(weights[i] && outs[i], "a matrix or an output is missing");
+    const PackedMatrix& packed = weights[i]->packed_for(device_->kernels);
+    const Bias& bias = (*kept_biases)[i];
+    expect(x, packed.inputs);
+    expect(outs[i], packed.outputs);
+    require(!bias || bias->size() == size_t(packed.outputs), "a bias has the wrong length");
+    projections.push_back({packed, bias ? bias->data() : nullptr, outs[i]->data()});
+  }
+  ops_.push_back([x, projections, owners = std::tuple(weights, kept_biases, outs)](const Turn& turn,
+                                                                                   Batch& batch) {
+    turn.kernels.linear(turn.pool, x->rows(batch.rows()), projections.data(),
+                        static_cast<int>(projections.size()));
+  });
+}
+
+void Program::rms_norm(BufferPtr x, std::vector<float> weight, double epsilon, BufferPtr out) {
+  const int width = static_cast<int>(weight.size());
+  require(width > 0 && x->width % width == 0, "a norm's weight must divide its input");
+  expect(x, out->width);
+  expect(out, x->width);
+  ops_.push_back([=](const Turn& turn, Batch& batch) {
+    const Rows groups{x->data(), batch.rows() * (x->width / width), width};
+    turn.kernels.rms_norm(turn.pool, groups, weight.data(), static_cast<float>(epsilon),
+                          out->data());
+  });
+}
+
+void Program::add(BufferPtr a, BufferPtr b, BufferPtr out) {
+  for (const BufferPtr& buffer : {a, b, out}) expect(buffer, out->width);
+  ops_.push_back([=](const Turn& turn, Batch& batch) {
+    turn.kernels.add(turn.pool, a->rows(batch.rows()), b->data(), out->data());
+  });
+}
+
+void Program::swiglu(BufferPtr gate, BufferPtr up, BufferPtr out) {
+  for (const BufferPtr& buffer : {gate, up, out}) expect(buffer, out->width);
+  ops_.push_back([=](const Turn& turn, Batch& batch) {
+    turn.kernels.swiglu(turn.pool, gate->rows(batch.rows()), up->data(), out->data());
+  });
+}
+
+void Program::rotations(std::vector<double> turns, double magnitude, BufferPtr out) {
+  expect(out, 2 * static_cast<int>(turns.size()));
+  for (const double rate : turns)
+    require(rate >= 0.0 && rate <= 0x1p20, "a RoPE frequency is out of range");
+  ops_.push_back([=](const Turn& turn, Batch& batch) {
+    turn.pool.run(batch.rows(), 0, [&](int row, std::byte*) {
+      float* rotation = out->data() + size_t(row) * out->width;
+      for (size_t i = 0; i < turns.size(); ++i) {
+        const CosSin angle = cos_sin(batch.positions[row] * turns[i]);
+        rotation[i] = static_cast<float>(angle.cos * magnitude);
+        rotation[turns.size() + i] = static_cast<float>(angle.sin * magnitude);
+      }
+    });
+  });
+}
+
+void Program::rope(BufferPtr x, BufferPtr rotations, BufferPtr out) {
+  require(rotations->width % 2 == 0 && x->width % rotations->width == 0,
+          "rotations must fit whole heads");
+  expect(rotations, rotations->width);
+  expect(x, out->width);
+  expect(out, x->width);
+  ops_.push_back([=](const Turn& turn, Batch& batch) {
+    turn.kernels.rope(turn.pool, x->rows(batch.rows()), rotations->rows(batch.rows()), out->data());
+  });
+}
+
+void Program::attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
+                        std::shared_ptr<KVLayer> cache, std::optional<int> window, BufferPtr out) {
+  const int kv_width = cache->layout().heads * cache->layout().head_dim;
+  require(queries->width % kv_width == 0, "query heads must be a multiple of KV heads");
+  require(window.value_or(1) > 0, "a window must be positive");
+  for (const BufferPtr& buffer : {keys, values}) expect(buffer, kv_width);
+  for (const BufferPtr& buffer : {queries, out}) expect(buffer, queries->width);
+  slots_ = std::min(slots_, cache->slots);
+  ops_.push_back([=](const Turn& turn, Batch& batch) {
+    turn.kernels.attention(turn.pool, {
+                                          .queries = queries->rows(batch.rows()),
+                                          .keys = keys->rows(batch.rows()),
+                                          .values = values->rows(batch.rows()),
+                                          .out = out->data(),
+                                          .cache = cache->layout(),
+                                          .window = window.value_or(INT_MAX),
+                                          .chunks = batch.chunks.data(),
+                                          .chunk_count = static_cast<int>(batch.chunks.size()),
+                                          .row_slots = batch.row_slots.data(),
+                                          .row_finite = batch.row_finite.data(),
+                                      });
+  });
+}
+
+std::vector<int> Program::run(const std::vector<ChunkInput>& chunks, int block_size) {
+  Batch batch(chunks, block_size);
+  require(batch.rows() <= capacity_, "the batch has more rows than the program");
+  require(batch.highest_slot < slots_, "a block lies outside the cache");
+  for (const int id : batch.token_ids)
+    require(id >= 0 && id < vocabulary_, "a token id is outside the vocabulary");
+
+  const Turn turn(*device_);
+  for (const auto& op : ops_) op(turn, batch);
+
+  std::vector<int> broken;
+  for (int row = 0; row < batch.rows(); ++row) {
+    if (!batch.row_finite[row]) broken.push_back(row);
+  }
+  return broken;
+}
+
+}  // namespace samebit

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <climits>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "batch.h"
+#include "tensors.h"
+
+namespace samebit {
+
+// A forward pass, recorded once and then run for each batch in a single call, without the GIL.
+// Shapes are checked as ops are recorded, and a batch's bounds before the first op runs.
+class Program {
+ public:
+  using BufferPtr = std::shared_ptr<Buffer>;
+  using MatrixPtr = std::shared_ptr<Matrix>;
+  using Bias = std::optional<std::vector<float>>;
+
+  Program(std::shared_ptr<Device> device, int capacity);
+
+  void embed(MatrixPtr table, BufferPtr out);
+  void linear(BufferPtr x, std::vector<MatrixPtr> weights, std::vector<Bias> biases,
+              std::vector<BufferPtr> outs);
+  // Normalises each run of weight.size() channels.
+  void rms_norm(BufferPtr x, std::vector<float> weight, double epsilon, BufferPtr out);
+  void add(BufferPtr a, BufferPtr b, BufferPtr out);
+  void swiglu(BufferPtr gate, BufferPtr up, BufferPtr out);
+  // Each row's cosines and sines, times `magnitude`. `turns` is each pair's turns per position.
+  void rotations(std::vector<double> turns, double magnitude, BufferPtr out);
+  void rope(BufferPtr x, BufferPtr rotations, BufferPtr out);
+  void attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
+                 std::shared_ptr<KVLayer> cache, std::optional<int> window, BufferPtr out);
+
+  // Returns the rows whose keys or values were not finite.
+  std::vector<int> run(const std::vector<ChunkInput>& chunks, int block_size);
+
+ private:
+  using Turn = Device::Turn;
+
+  void expect(const BufferPtr& buffer, int width) const;
+
+  std::shared_ptr<Device> device_;
+  int capacity_;
+  int vocabulary_ = INT_MAX, slots_ = INT_MAX;  // the tightest bounds among the ops
+  std::vector<std::function<void(const Turn&, Batch&)>> ops_;
+};
+
+}  // namespace samebit

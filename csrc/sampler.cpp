@@ -1,0 +1,289 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <numeric>
+#include <span>
+
+#include "require.h"
+#include "scalar_math.h"
+
+namespace samebit {
+namespace {
+
+// Logits are made for this many rows at a time: scoring a long prompt must not take gigabytes.
+constexpr int kRowsAtOnce = 96;
+// top_p adds up integer masses, so the order of its sums cannot matter.
+constexpr float kMassUnit = 0x1p40f;
+constexpr int kLargestVocabulary = 1 << 22;  // the total mass must fit in 63 bits
+constexpr float kMasked = -INFINITY;
+
+// A token's place in the ranking as one integer: higher logits first, then lower ids.
+using Place = uint64_t;
+
+Place place_of(float logit, uint32_t id) {
+  const uint32_t bits = std::bit_cast<uint32_t>(logit + 0.0f);
+  return Place{bits >> 31 ? bits : ~bits & 0x7FFFFFFF} << 32 | id;
+}
+
+uint32_t id_at(Place place) { return static_cast<uint32_t>(place); }
+
+// Works on one row of logits at a time, in one thread's scratch memory.
+class RowSampler {
+ public:
+  static size_t scratch_bytes(int vocabulary) {
+    return size_t(vocabulary) * (sizeof(Place) + 4 * sizeof(float));
+  }
+
+  RowSampler(const KernelSet& kernels, int vocabulary, std::byte* scratch)
+      : kernels_(kernels),
+        size_(vocabulary),
+        places_(reinterpret_cast<Place*>(scratch)),
+        adjusted_(reinterpret_cast<float*>(places_ + size_)),
+        scores_(adjusted_ + size_),
+        weights_(scores_ + size_),
+        ids_(reinterpret_cast<uint32_t*>(weights_ + size_)) {}
+
+  // Fills `pick`, whose top list already has its size. Returns whether there was one to make.
+  bool answer(const float* logits, const Query& query, Pick& pick) {
+    if (!kernels_.all_finite(logits, size_)) return false;
+    const Draw* draw = std::get_if<Draw>(&query.token);
+    const std::optional<int> token =
+        draw ? sample(adjust(logits, *draw), *draw) : std::get<int>(query.token);
+    if (!token) return false;
+    pick.token_id = *token;
+    if (query.top_count) score(logits, pick);
+    return true;
+  }
+
+ private:
+  void score(const float* logits, Pick& pick) {
+    const float peak = kernels_.maximum(logits, size_);
+    const auto log_total = static_cast<float>(fixed_log(kernels_.sum_exp(logits, size_, peak)));
+    const auto logprob = [&](uint32_t id) {
+      return std::max(logits[id] - peak - log_total, -FLT_MAX);
+    };
+    const float own = logits[pick.token_id];
+    pick.logprob = logprob(pick.token_id);
+    pick.rank = 1;
+    for (int id = 0; id < pick.token_id; ++id) pick.rank += logits[id] >= own;
+    for (int id = pick.token_id; id < size_; ++id) pick.rank += logits[id] > own;
+    if (pick.top.empty()) return;
+    const std::span<Place> top =
+        best(logits, static_cast<int>(pick.top.size()), [](int) { return true; });
+    std::sort(top.begin(), top.end());
+    for (size_t i = 0; i < top.size(); ++i) pick.top[i] = {id_at(top[i]), logprob(id_at(top[i]))};
+  }
+
+  // The logits after biases, penalties and masks.
+  const float* adjust(const float* logits, const Draw& draw) {
+    if (draw.biases.empty() && draw.prompt_ids.empty() && draw.output_ids.empty() &&
+        draw.banned_ids.empty() && !draw.allowed_ids) {
+      return logits;
+    }
+    if (draw.allowed_ids) {
+      std::fill_n(adjusted_, size_, kMasked);
+      for (const int id : *draw.allowed_ids) adjusted_[id] = logits[id];
+    } else {
+      std::copy_n(logits, size_, adjusted_);
+    }
+    for (const int id : draw.banned_ids) adjusted_[id] = kMasked;
+    for (const auto& [id, bias] : draw.biases) adjusted_[id] += static_cast<float>(bias);
+    penalise(draw);
+    return adjusted_;
+  }
+
+  void penalise(const Draw& draw) {
+    const auto repetition = static_cast<float>(draw.repetition_penalty);
+    const auto frequency = static_cast<float>(draw.frequency_penalty);
+    const auto presence = static_cast<float>(draw.presence_penalty);
+    uint32_t* tally = ids_;  // one more than a token's count in the output, until it is penalised
+    for (const auto* ids : {&draw.prompt_ids, &draw.output_ids}) {
+      for (const int id : *ids) tally[id] = 1;
+    }
+    for (const int id : draw.output_ids) ++tally[id];
+    for (const auto* ids : {&draw.prompt_ids, &draw.output_ids}) {
+      for (const int id : *ids) {
+        float& logit = adjusted_[id];
+        if (tally[id] == 0 || logit == kMasked) continue;
+        logit =
+            std::clamp(logit > 0.0f ? logit / repetition : logit * repetition, -FLT_MAX, FLT_MAX);
+        if (tally[id] > 1) logit = logit - frequency * static_cast<float>(tally[id] - 1) - presence;
+        tally[id] = 0;
+      }
+    }
+  }
+
+  std::optional<int> sample(const float* logits, const Draw& draw) {
+    const float peak = kernels_.maximum(logits, size_);
+    if (peak == kMasked) return std::nullopt;
+    const auto temperature = static_cast<float>(draw.temperature);
+    if (temperature == 0.0f)
+      return static_cast<int>(std::find(logits, logits + size_, peak) - logits);
+    kernels_.temper(logits, size_, peak, temperature, scores_, weights_);
+    return gumbel_arg_max(filter(logits, draw), draw.noise);
+  }
+
+  // The ids that pass min_p, then top_k, then top_p, in no particular order.
+  std::span<const uint32_t> filter(const float* logits, const Draw& draw) {
+    const auto min_p = static_cast<float>(draw.min_p);
+    const auto passes = [&](int id) { return logits[id] != kMasked && weights_[id] >= min_p; };
+    size_t count = 0;
+    if (draw.top_k && *draw.top_k < size_) {
+      for (const Place place : best(logits, *draw.top_k, passes)) ids_[count++] = id_at(place);
+    } else {
+      for (int id = 0; id < size_; ++id) {
+        ids_[count] = id;
+        count += passes(id);
+      }
+    }
+    if (draw.top_p < 1.0) count = keep_nucleus(logits, count, draw.top_p);
+    return {ids_, count};
+  }
+
+  // The `count` first in the ranking among the tokens that pass, unsorted, in one pass.
+  template <class Passes>
+  std::span<Place> best(const float* logits, int count, const Passes& passes) {
+    const int capacity = static_cast<int>(std::min<int64_t>(size_, 2 * int64_t{count} + 64));
+    int held = 0;
+    float bar = kMasked;  // a later token that only equals it ranks below those held
+    const auto trim = [&] {
+      std::nth_element(places_, places_ + count - 1, places_ + held);
+      held = count;
+      bar = logits[id_at(places_[count - 1])];
+    };
+    for (int id = 0; id < size_; ++id) {
+      if (logits[id] <= bar || !passes(id)) [[likely]]
+        continue;
+      if (held == capacity) trim();
+      places_[held++] = place_of(logits[id], id);
+    }
+    if (held > count) trim();
+    return {places_, size_t(held)};
+  }
+
+  int64_t mass(uint32_t id) const { return static_cast<int64_t>(weights_[id] * kMassUnit); }
+
+  // Keeps the shortest start of the ranking that holds `top_p` of the mass of ids_[0, count).
+  size_t keep_nucleus(const float* logits, size_t count, double top_p) {
+    int64_t total = 0;
+    for (size_t i = 0; i < count; ++i) total += mass(ids_[i]);
+    int64_t needed = std::clamp<int64_t>(
+        static_cast<int64_t>(std::ceil(top_p * static_cast<double>(total))), 1, total);
+
+    // Tokens so light that all of them together could be spared cannot be in the nucleus. The
+    // margin of 0.01 dwarfs the rounding of exp and log.
+    const double spare =
+        static_cast<double>(total - needed) / static_cast<double>(count) / kMassUnit;
+    const double bar = spare > 0.0 ? fixed_log(spare) - 0.01 : kMasked;
+    Place* end = places_;
+    for (size_t i = 0; i < count; ++i) {
+      if (scores_[ids_[i]] >= bar) *end++ = place_of(logits[ids_[i]], ids_[i]);
+    }
+    // Bisect by selection. All before `begin` are in, and the last one in lies in [begin, end).
+    for (Place* begin = places_; end - begin > 1;) {
+      Place* middle = begin + (end - begin) / 2;
+      std::nth_element(begin, middle, end);
+      const int64_t first_half =
+          std::accumulate(begin, middle, int64_t{0},
+                          [&](int64_t sum, Place place) { return sum + mass(id_at(place)); });
+      if (first_half >= needed) {
+        end = middle;
+      } else {
+        needed -= first_half;
+        begin = middle;
+      }
+    }
+    return std::transform(places_, end, ids_, id_at) - ids_;
+  }
+
+  int gumbel_arg_max(std::span<const uint32_t> ids, NoiseKey noise) {
+    uint64_t* bits = places_;
+    kernels_.random_bits(noise, ids.data(), static_cast<int>(ids.size()), bits);
+    double highest = kMasked;
+    uint32_t winner = ids[0];
+    for (size_t i = 0; i < ids.size(); ++i) {
+      // The noise is at most -log(u), which the leading zeros bound. That spares nearly every log.
+      const double score = scores_[ids[i]];
+      if (score + (std::countl_zero(bits[i]) + 1.01) * kLn2 < highest) [[likely]]
+        continue;
+      const double noisy = score + gumbel(bits[i]);
+      if (noisy > highest || (noisy == highest && ids[i] < winner)) {
+        highest = noisy;
+        winner = ids[i];
+      }
+    }
+    return static_cast<int>(winner);
+  }
+
+  const KernelSet& kernels_;
+  const int size_;
+  Place* const places_;  // this and the arrays below: [size_]
+  float* const adjusted_;
+  float* const scores_;
+  float* const weights_;
+  uint32_t* const ids_;
+};
+
+void check(const Query& query, int rows, int vocabulary) {
+  const auto check_id = [=](int id) {
+    require(id >= 0 && id < vocabulary, "a token id is outside the vocabulary");
+  };
+  require(query.row >= 0 && query.row < rows, "a query's row is outside the batch");
+  require(query.top_count.value_or(0) >= 0, "top_count must not be negative");
+  const Draw* draw = std::get_if<Draw>(&query.token);
+  if (!draw) return check_id(std::get<int>(query.token));
+  for (const auto* ids : {&draw->prompt_ids, &draw->output_ids, &draw->banned_ids})
+    std::for_each(ids->begin(), ids->end(), check_id);
+  if (draw->allowed_ids)
+    std::for_each(draw->allowed_ids->begin(), draw->allowed_ids->end(), check_id);
+  const auto modest = [](double value) { return std::abs(value) <= 1e6; };
+  for (const auto& [id, bias] : draw->biases) {
+    check_id(id);
+    require(modest(bias), "a bias is out of range");
+  }
+  require(draw->temperature >= 0.0 && draw->temperature <= FLT_MAX && draw->top_k.value_or(1) > 0 &&
+              draw->top_p > 0.0 && draw->min_p <= 1.0 && draw->repetition_penalty >= FLT_MIN &&
+              modest(draw->repetition_penalty) && modest(draw->frequency_penalty) &&
+              modest(draw->presence_penalty),
+          "a sampling setting is out of range");
+}
+
+}  // namespace
+
+std::vector<std::optional<Pick>> pick_tokens(Device& device, const Matrix& head,
+                                             const Buffer& hidden,
+                                             const std::vector<Query>& queries) {
+  const PackedMatrix& weight = head.packed_for(device.kernels);
+  const int vocabulary = weight.outputs, width = weight.inputs;
+  require(hidden.width == width, "the hidden states do not fit the head");
+  require(vocabulary <= kLargestVocabulary, "the vocabulary is too large");
+  std::vector<std::optional<Pick>> picks(queries.size(), Pick{});
+  for (size_t i = 0; i < queries.size(); ++i) {
+    check(queries[i], hidden.capacity, vocabulary);
+    picks[i]->top.resize(std::min(queries[i].top_count.value_or(0), vocabulary));
+  }
+
+  const Device::Turn turn(device);
+  auto* inputs = reinterpret_cast<float*>(
+      turn.logits.reserve(size_t(width + vocabulary) * kRowsAtOnce * sizeof(float)));
+  float* logits = inputs + size_t(width) * kRowsAtOnce;
+  for (size_t first = 0; first < queries.size(); first += kRowsAtOnce) {
+    const int rows = static_cast<int>(std::min<size_t>(kRowsAtOnce, queries.size() - first));
+    for (int i = 0; i < rows; ++i) {
+      std::copy_n(hidden.data() + size_t(queries[first + i].row) * width, width,
+                  inputs + size_t(i) * width);
+    }
+    const Projection projection{weight, nullptr, logits};
+    turn.kernels.linear(turn.pool, {inputs, rows, width}, &projection, 1);
+    turn.pool.run(rows, RowSampler::scratch_bytes(vocabulary), [&](int i, std::byte* scratch) {
+      RowSampler sampler(turn.kernels, vocabulary, scratch);
+      std::optional<Pick>& pick = picks[first + i];
+      if (!sampler.answer(logits + size_t(i) * vocabulary, queries[first + i], *pick)) pick.reset();
+    });
+  }
+  return picks;
+}
+
+}  // namespace samebit

@@ -1,0 +1,42 @@
+// From final hidden states to tokens and logprobs. No row's result depends on another row.
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "tensors.h"
+
+namespace samebit {
+
+// How to draw one token. samebit.sampling.Draw says what the fields mean.
+struct Draw {
+  NoiseKey noise;
+  double temperature, top_p, min_p;
+  std::optional<int> top_k;
+  double repetition_penalty, frequency_penalty, presence_penalty;
+  std::vector<int> prompt_ids, output_ids;
+  std::vector<std::pair<int, double>> biases;
+  std::vector<int> banned_ids;
+  std::optional<std::vector<int>> allowed_ids;
+};
+
+struct Query {
+  int row;
+  std::variant<int, Draw> token;  // a known token to score, or how to draw one
+  std::optional<int> top_count;   // logprobs are computed only if this is given
+};
+
+struct Pick {
+  int token_id = 0;
+  float logprob = 0.0f;
+  int rank = 0;
+  std::vector<std::pair<int, float>> top;
+};
+
+// A query has no pick if its logits are not finite, or if every token is masked.
+std::vector<std::optional<Pick>> pick_tokens(Device& device, const Matrix& head,
+                                             const Buffer& hidden,
+                                             const std::vector<Query>& queries);
+
+}  // namespace samebit

@@ -1,0 +1,103 @@
+// Vector primitives in plain C++, and the meaning that every other header here must match.
+//
+// Built with 8 lanes it is the fallback for any CPU. Built with 16 it takes AVX-512's layouts and
+// tiles, so that they can be tested where that instruction set is missing.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+namespace samebit::SAMEBIT_ISA {
+
+constexpr int kLanes = SAMEBIT_LANES;
+
+// How many vectors a tile may keep in registers, leaving room for its operands.
+constexpr int kAccumulators = kLanes == 16 ? 24 : 12;
+
+struct Vec {
+  float lane[kLanes];
+};
+
+// Not inlined: inside the unrolled tiles that would take minutes to compile.
+template <class Lane>
+[[gnu::noinline]] Vec each_lane(Lane lane) {
+  Vec out;
+  for (int i = 0; i < kLanes; ++i) out.lane[i] = lane(i);
+  return out;
+}
+
+inline Vec splat(float x) {
+  return each_lane([=](int) { return x; });
+}
+inline Vec load(const float* p) {
+  return each_lane([=](int i) { return p[i]; });
+}
+inline void store(float* p, const Vec& v) { std::memcpy(p, v.lane, sizeof v.lane); }
+
+inline Vec operator+(const Vec& a, const Vec& b) {
+  return each_lane([&](int i) { return a.lane[i] + b.lane[i]; });
+}
+inline Vec operator-(const Vec& a, const Vec& b) {
+  return each_lane([&](int i) { return a.lane[i] - b.lane[i]; });
+}
+inline Vec operator*(const Vec& a, const Vec& b) {
+  return each_lane([&](int i) { return a.lane[i] * b.lane[i]; });
+}
+inline Vec operator/(const Vec& a, const Vec& b) {
+  return each_lane([&](int i) { return a.lane[i] / b.lane[i]; });
+}
+
+// a * b + c, rounded once.
+inline Vec fma(const Vec& a, const Vec& b, const Vec& c) {
+  return each_lane([&](int i) { return __builtin_fmaf(a.lane[i], b.lane[i], c.lane[i]); });
+}
+
+// a < b ? yes : no. A NaN is less than nothing.
+inline Vec if_less(const Vec& a, const Vec& b, const Vec& yes, const Vec& no) {
+  return each_lane([&](int i) { return a.lane[i] < b.lane[i] ? yes.lane[i] : no.lane[i]; });
+}
+
+// Instruction sets disagree on NaNs and on the sign of zero here: no result may depend on either.
+inline Vec max(const Vec& a, const Vec& b) { return if_less(b, a, a, b); }
+
+// Shifts each lane's bit pattern.
+template <int Bits>
+inline Vec shift_left(const Vec& v) {
+  return each_lane(
+      [&](int i) { return std::bit_cast<float>(std::bit_cast<uint32_t>(v.lane[i]) << Bits); });
+}
+
+// Widens kLanes float16 values, exactly.
+inline Vec load_f16(const uint16_t* p) {
+  return each_lane([=](int i) {
+    const uint32_t sign = uint32_t{p[i] & 0x8000u} << 16, rest = p[i] & 0x7FFFu;
+    if (rest < 0x0400) {
+      return std::bit_cast<float>(sign |
+                                  std::bit_cast<uint32_t>(static_cast<float>(rest) * 0x1p-24f));
+    }
+    const uint32_t rebias = rest < 0x7C00 ? 127 - 15 : 255 - 31;
+    return std::bit_cast<float>(sign | ((rest << 13) + (rebias << 23)));
+  });
+}
+
+// Narrows to float16, to nearest even. The values are finite and within float16's range.
+inline void store_f16(uint16_t* p, const Vec& v) {
+  for (int i = 0; i < kLanes; ++i) {
+    const uint32_t bits = std::bit_cast<uint32_t>(v.lane[i]), rest = bits & 0x7FFFFFFF;
+    const float magnitude = std::bit_cast<float>(rest);
+    // Beside 0.5, a float32's last place is 2^-24, the spacing of float16's denormals.
+    const uint32_t denormal = std::bit_cast<uint32_t>(magnitude + 0.5f) & 0x7FF;
+    const uint32_t normal = (rest + 0xFFF + ((rest >> 13) & 1) - ((127 - 15) << 23)) >> 13;
+    p[i] =
+        static_cast<uint16_t>(((bits >> 16) & 0x8000) | (magnitude < 0x1p-14f ? denormal : normal));
+  }
+}
+
+// Widens 2 * kLanes bfloat16 values: those at even indices, and those at odd ones.
+inline void load_bf16_pairs(const uint16_t* p, Vec& even, Vec& odd) {
+  even = each_lane([=](int i) { return std::bit_cast<float>(uint32_t{p[2 * i]} << 16); });
+  odd = each_lane([=](int i) { return std::bit_cast<float>(uint32_t{p[2 * i + 1]} << 16); });
+}
+
+}  // namespace samebit::SAMEBIT_ISA
