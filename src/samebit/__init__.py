@@ -1,0 +1,41 @@
+"""samebit: LLM inference that gives a request the same bits whatever else is going on.
+
+The names exported here, the command line and the HTTP routes are the public interface.
+"""
+
+from samebit.engine.admission import TextPrompt, TokensPrompt
+from samebit.engine.args import AsyncEngineArgs, EngineArgs
+from samebit.engine.async_llm import AsyncLLM
+from samebit.engine.llm import LLM
+from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
+from samebit.errors import (
+    ConfigError,
+    EngineDeadError,
+    GenerationError,
+    InvalidRequestError,
+    ModelError,
+    SamebitError,
+)
+from samebit.sampling.params import RequestOutputKind, SamplingParams
+from samebit.version import __version__
+
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineArgs",
+    "EngineDeadError",
+    "GenerationError",
+    "InvalidRequestError",
+    "Logprob",
+    "ModelError",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamebitError",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "__version__",
+]

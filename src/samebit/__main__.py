@@ -1,0 +1,3 @@
+from samebit.cli.main import main
+
+main()

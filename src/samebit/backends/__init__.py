@@ -1,0 +1,1 @@
+"""The ops that models call, and the devices that run them."""

@@ -1,0 +1,101 @@
+"""What a back end provides."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samebit.sampling.draw import Pick
+from samebit.step import Chunk, Query
+
+WeightType: TypeAlias = Literal["bfloat16", "float16", "float32"]
+Floats: TypeAlias = NDArray[np.float32]
+
+# These mean something only to the back end that made them.
+Tensor: TypeAlias = Any  # float32 activations, [rows of the batch, width]
+KVLayer: TypeAlias = Any
+
+
+class Matrix(Protocol):
+    """[outputs, inputs] weights, kept in their stored type."""
+
+    def fill(self, first_output: int, rows: NDArray[np.uint8], /) -> None:
+        """Takes the bytes of whole rows. Threads may fill different rows at the same time."""
+
+
+class Linear(NamedTuple):
+    weight: Matrix
+    bias: Floats | None = None
+
+
+class Rotary(NamedTuple):
+    """RoPE: the turns per position of each pair of channels, and a factor on cos and sin."""
+
+    turns: tuple[float, ...]
+    magnitude: float = 1.0
+
+
+class KVShape(NamedTuple):
+    heads: int
+    head_dim: int
+
+
+class Ops(Protocol):
+    """The ops on one batch. `samebit.spec` defines their results on a CPU."""
+
+    def embed(self, table: Matrix) -> Tensor:
+        """The batch's input."""
+
+    def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
+        """One output a layer. Layers that share an input should share a call."""
+
+    def rms_norm(self, x: Tensor, weight: Floats, epsilon: float) -> Tensor:
+        """Normalises each run of len(weight) channels: the whole row, or each head."""
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
+
+    def rotations(self, rotary: Rotary) -> Tensor:
+        """The cosines and sines of the batch's positions, for `rope`."""
+
+    def rope(self, x: Tensor, rotations: Tensor) -> Tensor: ...
+
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, cache: KVLayer, window: int | None
+    ) -> Tensor:
+        """Writes the keys and values to the cache, then attends to the cache alone."""
+
+
+class Forward(Protocol):
+    """A compiled forward pass. It holds the output of its last run."""
+
+    def run(self, chunks: Sequence[Chunk], block_size: int) -> Sequence[int]:
+        """Returns the rows whose keys or values were not finite."""
+
+    def pick(self, head: Matrix, queries: Sequence[Query]) -> Sequence[Pick | None]:
+        """Rows count through the whole batch. A row whose logits are not finite has no pick."""
+
+    def output(self, rows: int) -> Floats:
+        """A copy of the first rows."""
+
+
+class Backend(Protocol):
+    @property
+    def arithmetic(self) -> str:
+        """The name of the arithmetic, for `system_fingerprint`."""
+
+    @property
+    def description(self) -> str:
+        """What runs the ops, for the start-up log."""
+
+    def matrix(self, weight_type: WeightType, outputs: int, inputs: int) -> Matrix: ...
+
+    def kv_slot_bytes(self, shape: KVShape) -> int:
+        """What one token takes in one layer."""
+
+    def kv_layer(self, shape: KVShape, slots: int) -> KVLayer: ...
+
+    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Forward:
+        """`forward` must make the same calls for every batch: it may be called only once."""

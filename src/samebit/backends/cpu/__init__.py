@@ -1,0 +1,1 @@
+"""The CPU back end: the kernels in csrc/, in the arithmetic `f32-v1`."""

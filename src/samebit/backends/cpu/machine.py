@@ -1,0 +1,64 @@
+"""How many cores and how much memory this process may use, inside a container too."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+CPU_ROOT = Path("/sys/devices/system/cpu")
+
+
+class Memory(NamedTuple):
+    total_bytes: int
+    available_bytes: int
+
+
+def usable_cores() -> int:
+    """Physical cores within the affinity mask and the cgroup quota.
+
+    A core's second hardware thread shares its multipliers and its path to memory, and adds little.
+    """
+    if hasattr(os, "sched_getaffinity"):
+        siblings = "cpu{}/topology/thread_siblings_list"
+        cpus = os.sched_getaffinity(0)
+        cores = len({(*_words(CPU_ROOT / siblings.format(cpu)),) or cpu for cpu in cpus})
+    else:
+        cores = psutil.cpu_count(logical=False) or 1
+    for folder in _cgroup_folders("cpu"):
+        version_1 = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        match _words(folder / "cpu.max") or version_1:
+            case [quota, period] if quota.isdigit():
+                cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def memory() -> Memory:
+    host = psutil.virtual_memory()
+    total = host.total
+    for folder in _cgroup_folders("memory"):
+        for limit in _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes"):
+            if limit.isdigit():
+                total = min(total, int(limit))
+    return Memory(total, min(host.available, total - psutil.Process().memory_info().rss))
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in either version of the hierarchy."""
+    for line in _words(OWN_CGROUPS):
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (CGROUP_ROOT / controllers / folder for folder in (own, *own.parents))
+
+
+def _words(path: Path) -> list[str]:
+    with suppress(OSError):
+        return path.read_text().split()
+    return []

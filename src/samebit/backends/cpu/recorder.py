@@ -1,0 +1,102 @@
+"""Turns a model's calls into one native program, so that a step takes the GIL once, not per op."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from samebit.backends.base import Floats, Linear, Matrix, Rotary
+from samebit.backends.cpu import _native
+
+
+@dataclass(eq=False)
+class Value:
+    """An activation that has no memory yet."""
+
+    width: int
+
+
+class _Op(NamedTuple):
+    method: Callable[..., None]  # of _native.Program
+    arguments: tuple[object, ...]
+    outputs: tuple[Value, ...]
+
+
+def native_matrix(matrix: Matrix) -> _native.Matrix:
+    assert isinstance(matrix, _native.Matrix), "the matrix belongs to another back end"
+    return matrix
+
+
+class Recorder:
+    """Implements `Ops` by taking notes."""
+
+    def __init__(self) -> None:
+        self._ops: list[_Op] = []
+
+    def embed(self, table: Matrix) -> Value:
+        return self._note(native_matrix(table).inputs, _native.Program.embed, table)
+
+    def linear(self, x: Value, *layers: Linear) -> Sequence[Value]:
+        weights = [native_matrix(layer.weight) for layer in layers]
+        biases = [layer.bias for layer in layers]
+        outputs = [Value(weight.outputs) for weight in weights]
+        self._ops.append(_Op(_native.Program.linear, (x, weights, biases, outputs), (*outputs,)))
+        return outputs
+
+    def rms_norm(self, x: Value, weight: Floats, epsilon: float) -> Value:
+        return self._note(x.width, _native.Program.rms_norm, x, weight, epsilon)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._note(a.width, _native.Program.add, a, b)
+
+    def swiglu(self, gate: Value, up: Value) -> Value:
+        return self._note(gate.width, _native.Program.swiglu, gate, up)
+
+    def rotations(self, rotary: Rotary) -> Value:
+        return self._note(2 * len(rotary.turns), _native.Program.rotations, *rotary)
+
+    def rope(self, x: Value, rotations: Value) -> Value:
+        return self._note(x.width, _native.Program.rope, x, rotations)
+
+    def attention(
+        self, queries: Value, keys: Value, values: Value, cache: _native.KVLayer, window: int | None
+    ) -> Value:
+        arguments = (queries, keys, values, cache, window)
+        return self._note(queries.width, _native.Program.attention, *arguments)
+
+    def emit(self, program: _native.Program, result: Value, max_rows: int) -> _native.Buffer:
+        """Adds the ops to `program`, and returns the buffer that will hold `result`.
+
+        A value's buffer is reused after its last reader, so a few serve all layers and stay cached.
+        """
+        last_use = {value: op for op in self._ops for value in _values_in(op.arguments)}
+        free: defaultdict[int, list[_native.Buffer]] = defaultdict(list)
+        buffers: dict[Value, _native.Buffer] = {}
+
+        def placed(argument: object) -> object:
+            if isinstance(argument, list):
+                return [placed(item) for item in argument]
+            return buffers[argument] if isinstance(argument, Value) else argument
+
+        for op in self._ops:
+            for value in op.outputs:
+                spare = free[value.width]
+                buffers[value] = spare.pop() if spare else _native.Buffer(max_rows, value.width)
+            op.method(program, *map(placed, op.arguments))
+            for value in dict.fromkeys(_values_in(op.arguments)):
+                if last_use[value] is op and value is not result:
+                    free[value.width].append(buffers[value])
+        return buffers[result]
+
+    def _note(self, width: int, method: Callable[..., None], *arguments: object) -> Value:
+        out = Value(width)
+        self._ops.append(_Op(method, (*arguments, out), (out,)))
+        return out
+
+
+def _values_in(arguments: Sequence[object]) -> Iterator[Value]:
+    for argument in arguments:
+        if isinstance(argument, Value):
+            yield argument
+        elif isinstance(argument, list):
+            yield from _values_in(argument)

@@ -1,0 +1,32 @@
+"""Chooses the kernel set and the number of threads."""
+
+import logging
+import os
+
+from samebit.backends.cpu import _native
+from samebit.backends.cpu.backend import CpuBackend
+from samebit.backends.cpu.machine import usable_cores
+from samebit.backends.cpu.self_check import failing_kernels
+from samebit.errors import ConfigError, brief
+
+logger = logging.getLogger(__name__)
+
+
+def open_cpu_backend(threads: int | None = None) -> CpuBackend:
+    """The fastest kernel set that passes the self-check, or the one that SAMEBIT_ISA names."""
+    candidates = _native.supported_kernel_sets()
+    if forced := os.environ.get("SAMEBIT_ISA"):
+        if forced not in candidates:
+            raise ConfigError(
+                f"SAMEBIT_ISA is {brief(forced)}, but this CPU runs only {', '.join(candidates)}."
+            )
+        candidates = [forced]
+    faults: list[str] = []
+    for kernel_set in candidates:
+        backend = CpuBackend(kernel_set, threads or usable_cores())
+        if not (failing := failing_kernels(backend)):
+            for fault in faults:
+                logger.warning("%s Using %s instead.", fault, kernel_set)
+            return backend
+        faults.append(f"The {kernel_set} kernels give wrong bits here: {'; '.join(failing)}.")
+    raise ConfigError(" ".join(faults))

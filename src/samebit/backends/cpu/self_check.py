@@ -1,0 +1,96 @@
+"""Small cases with pinned digests, which a kernel set must reproduce before it is used.
+
+The digests come from `samebit.spec`, and the tests hold them to it. The shapes are chosen to reach
+each kernel's tiles, tails and segment edges in a few milliseconds.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samebit.backends.arrays import ArrayOps
+from samebit.backends.base import Backend, Floats
+
+
+class Case(NamedTuple):
+    kernel: str
+    digest: str
+    compute: Callable[[Any], object]  # given `samebit.spec` or an `ArrayOps`
+
+
+def _numbers(*shape: int, scale: int = 1) -> Floats:
+    """Multiples of 2^-23 in [-1, 1), times `scale`. NumPy's generators are not frozen; SHAKE is."""
+    stream = hashlib.shake_128(repr((shape, scale)).encode()).digest(4 * math.prod(shape))
+    integers: Floats = (np.frombuffer(stream, "<i4") >> 8).astype(np.float32)
+    return np.asarray(integers * np.float32(scale / 2**23), np.float32).reshape(shape)
+
+
+def _linear(ops: Any, weight_type: str) -> object:
+    weight = _numbers(67, 137)
+    stored = {
+        "bfloat16": (weight.view(np.uint32) >> 16).astype(np.uint16),
+        "float16": weight.astype(np.float16),
+        "float32": weight,
+    }[weight_type]
+    row_counts = (1, 2, 13, 49) if weight_type == "bfloat16" else (1, 7)
+    return np.vstack([ops.linear(_numbers(rows, 137), stored, _numbers(67)) for rows in row_counts])
+
+
+def _denormals(ops: Any) -> object:
+    tiny = (_numbers(3, 20).view(np.uint32) & 0x807FFFFF).view(np.float32)
+    return ops.add(ops.linear(tiny, _numbers(20, 20)), tiny)
+
+
+def _rope(ops: Any) -> object:
+    return ops.rope(_numbers(9, 2, 38), 5000, [1 / (6 + 7**i) for i in range(19)], 1.25)
+
+
+def _attention(ops: Any, length: int, head_dim: int, window: int | None) -> object:
+    keys, values = _numbers(length, 1, head_dim, scale=4), _numbers(length, 1, head_dim, scale=2)
+    return ops.attention(_numbers(length, 2, head_dim, scale=8), keys, values, window)
+
+
+def _draws(ops: Any) -> object:
+    logits = _numbers(300, scale=4)
+    settings: list[dict[str, Any]] = [
+        {"temperature": 0.0, "repetition_penalty": 9.0, "prompt_ids": range(150)},
+        {"temperature": 1.5},
+        {"temperature": 0.8, "top_p": 0.9},
+        {"top_k": 40, "min_p": 0.5, "biases": [(7, 2.5)]},
+    ]
+    return [ops.draw(logits, seed=-i, position=i, **settings[i % 4]) for i in range(8)]
+
+
+CASES = (
+    Case("linear, bfloat16", "3fd60caebd35b741", lambda ops: _linear(ops, "bfloat16")),
+    Case("linear, float16", "7d4df252c5521671", lambda ops: _linear(ops, "float16")),
+    Case("linear, float32", "1816af2c2269b790", lambda ops: _linear(ops, "float32")),
+    Case("linear and add, denormals", "4f9730727dcc12b3", _denormals),
+    Case(
+        "rms_norm",
+        "91ecd0db843c7353",
+        lambda ops: ops.rms_norm(_numbers(3, 300), _numbers(150), 1e-5),
+    ),
+    Case(
+        "swiglu",
+        "8ff28a1b0d6a9385",
+        lambda ops: ops.swiglu(_numbers(5, 99, scale=128), _numbers(5, 99)),
+    ),
+    Case("rope", "4b32a40efc6176f2", _rope),
+    Case("attention", "11b24b42cee9ba9e", lambda ops: _attention(ops, 20, 72, None)),
+    Case("attention, windowed", "8d0cadc242db12cb", lambda ops: _attention(ops, 150, 6, 37)),
+    Case("logprobs", "8e8daafa6e42d6ee", lambda ops: ops.logprobs(_numbers(333, scale=16))),
+    Case("draw", "884998b6848edeb3", _draws),
+)
+
+
+def digest_of(result: object) -> str:
+    return hashlib.sha256(np.asarray(result, "<f4").tobytes()).hexdigest()[:16]
+
+
+def failing_kernels(backend: Backend) -> list[str]:
+    ops = ArrayOps(backend)
+    return [case.kernel for case in CASES if digest_of(case.compute(ops)) != case.digest]

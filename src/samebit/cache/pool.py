@@ -1,0 +1,98 @@
+"""The pool of KV blocks, and the index of those whose contents are known."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+from samebit.cache.keys import BlockKey
+
+
+class BlockPool:
+    """A block is in one of four states: untouched, empty, held by sequences, or idle.
+
+    An idle block is held by nobody but still published under its key. Empty blocks go out before
+    untouched ones, so the pool's memory is touched only as it fills, and idle ones go out last.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._touched = 0
+        self._empty: list[int] = []
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently released first
+        self._block_of: dict[BlockKey, int] = {}
+        self._key_of: dict[int, BlockKey] = {}
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    def lookup(self, keys: Iterable[BlockKey]) -> list[int]:
+        """The blocks of the longest published prefix of `keys`. Changes nothing."""
+        blocks = []
+        for key in keys:
+            if (block := self._block_of.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def acquire(self, found: Sequence[int], fresh: int) -> list[int] | None:
+        """Holds the blocks that a lookup found and `fresh` more, or, if they do not fit, none."""
+        if self.held + sum(block in self._idle for block in found) + fresh > self.capacity:
+            return None
+        for block in found:
+            self._hold(block)
+        return [*found, *(self._hold(self._vacate()) for _ in range(fresh))]
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """A sequence's later blocks are evicted first: they are useless without the earlier."""
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                del self._holders[block]
+                if block in self._key_of:
+                    self._idle[block] = None
+                else:
+                    self._empty.append(block)
+
+    def publish(self, block: int, key: BlockKey) -> int:
+        """Declares that a held block is completely written. Returns the block to hold from now on.
+
+        That is another one if the key is already published, since both have the same bits.
+        """
+        published = self._block_of.setdefault(key, block)
+        if published == block:
+            self._key_of[block] = key
+        else:
+            self._hold(published)
+            self.release([block])
+        return published
+
+    def forget(self) -> None:
+        """Withdraws all keys. Sequences keep the blocks that they hold."""
+        self._empty.extend(self._idle)
+        self._idle.clear()
+        self._block_of.clear()
+        self._key_of.clear()
+
+    def check_invariants(self, tables: Iterable[Sequence[int]]) -> None:
+        """Asserts that the books balance against the block tables of all live sequences."""
+        assert Counter(block for table in tables for block in table) == Counter(self._holders)
+        assert sorted([*self._empty, *self._holders, *self._idle]) == list(range(self._touched))
+        assert self._touched <= self.capacity
+        assert {block: key for key, block in self._block_of.items()} == self._key_of
+        assert self._idle.keys() <= self._key_of.keys() <= self._idle.keys() | self._holders.keys()
+
+    def _hold(self, block: int) -> int:
+        self._idle.pop(block, None)
+        self._holders[block] = self._holders.get(block, 0) + 1
+        return block
+
+    def _vacate(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        if self._touched < self.capacity:
+            self._touched += 1
+            return self._touched - 1
+        block, _ = self._idle.popitem(last=False)
+        del self._block_of[self._key_of.pop(block)]
+        return block

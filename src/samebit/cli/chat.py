@@ -1,0 +1,110 @@
+"""`samebit chat`."""
+
+import dataclasses
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Annotated
+
+import typer
+
+from samebit.cli.engine_flags import with_engine_flags
+from samebit.cli.logs import log_to_stderr
+from samebit.engine.args import EngineArgs
+from samebit.engine.background import BackgroundEngine
+from samebit.errors import GenerationError, InvalidRequestError
+from samebit.sampling.params import RequestOutputKind, SamplingParams
+
+_GREETING = (
+    "Chatting with {}. /clear starts over, Ctrl-C stops a reply, and /exit or Ctrl-D leaves."
+)
+# A model must not be able to drive the terminal.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@with_engine_flags
+def chat(
+    args: EngineArgs,
+    system_prompt: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    quick: Annotated[
+        str | None, typer.Option("--quick", "-q", help="Answer this one message and exit.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="Default: the model's, or 1.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Most tokens in a reply.")] = None,
+) -> None:
+    """Chat with a model in this terminal. Piped input is read as one message a line."""
+    log_to_stderr(logging.WARNING)
+    given = {"temperature": temperature, "max_tokens": max_tokens}
+    settings = {name: value for name, value in given.items() if value is not None}
+    SamplingParams(**settings)  # type: ignore[arg-type]  # refuse a bad value before loading
+    with closing(BackgroundEngine(args)) as engine:
+        params = SamplingParams(
+            **{"max_tokens": None, **engine.model.sampling_defaults, **settings}
+        )
+        conversation = _Conversation(engine, params, system_prompt)
+        if quick is not None:
+            conversation.say(quick)
+        else:
+            _converse(conversation, args.model)
+
+
+class _Conversation:
+    def __init__(
+        self, engine: BackgroundEngine, params: SamplingParams, system: str | None
+    ) -> None:
+        self._engine = engine
+        self._template = engine.model.chat_template()
+        self._params = dataclasses.replace(params, output_kind=RequestOutputKind.DELTA)
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._messages = self._opening
+
+    def clear(self) -> None:
+        self._messages = self._opening
+
+    def say(self, text: str) -> None:
+        """Prints the reply as it comes. One that is interrupted is kept as far as it got."""
+        messages = [*self._messages, {"role": "user", "content": text}]
+        request = self._engine.admission.admit(
+            "chat", self._template.render(messages), self._params, add_special_tokens=False
+        )
+        reply = ""
+        try:
+            with closing(self._engine.results([request])) as results:
+                for _, output in results:
+                    reply += (piece := output.outputs[0].text)
+                    print(_CONTROL.sub("", piece), end="", flush=True)
+        finally:
+            print(flush=True)
+            self._messages = [*messages, {"role": "assistant", "content": reply}]
+
+
+def _converse(conversation: _Conversation, model: str) -> None:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401  # importing it gives `input` editing and history
+        print(_GREETING.format(model))
+    for line in _lines("\n> " if interactive else ""):
+        if line in ("/exit", "/quit"):
+            break
+        if line == "/clear":
+            conversation.clear()
+            continue
+        try:
+            conversation.say(line)
+        except (KeyboardInterrupt, InvalidRequestError, GenerationError) as error:
+            if not interactive:
+                raise
+            if not isinstance(error, KeyboardInterrupt):
+                print(f"{error} /clear starts over.", file=sys.stderr)
+
+
+def _lines(prompt: str) -> Iterator[str]:
+    with suppress(EOFError):
+        while True:
+            if line := input(prompt).removeprefix("\ufeff").strip():
+                yield line
+    if prompt:
+        print()

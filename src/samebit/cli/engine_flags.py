@@ -1,0 +1,66 @@
+"""Gives a command the model argument and a flag for each field of `EngineArgs`."""
+
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from samebit.engine.args import DEFAULT_MODEL, EngineArgs, flag
+from samebit.errors import ConfigError
+
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_OBJECT = dict[str, Any] | None
+_MODEL_HELP = f"A Hub id or a folder. Default: {DEFAULT_MODEL}."
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` takes an `EngineArgs` first, and then its own options."""
+    settings = [setting for setting in dataclasses.fields(EngineArgs) if setting.name != "model"]
+
+    @functools.wraps(command)
+    def run(*, model_argument: str | None, model: str | None, **options: Any) -> None:
+        models = {model_argument, model} - {None}
+        if len(models) > 1:
+            raise ConfigError("Name the model once: as an argument, or with --model.")
+        given = {setting.name: _value(setting, options.pop(setting.name)) for setting in settings}
+        command(EngineArgs(*models, **given), **options)  # type: ignore[arg-type]
+
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [
+        _parameter(
+            "model_argument", str | None, None, typer.Argument(metavar="MODEL", help=_MODEL_HELP)
+        ),
+        *(parameter.replace(kind=_KEYWORD) for parameter in own),
+        _parameter("model", str | None, None, typer.Option(help="The same as MODEL.")),
+        *map(_flag_for, settings),
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _flag_for(setting: dataclasses.Field[Any]) -> inspect.Parameter:
+    spelling = flag(setting.name)
+    if setting.default is True:
+        spelling += f"/{flag(f'no_{setting.name}')}"
+    kind = str | None if setting.type == _OBJECT else setting.type
+    return _parameter(
+        setting.name, kind, setting.default, typer.Option(spelling, help=setting.metadata["help"])
+    )
+
+
+def _parameter(name: str, kind: Any, default: object, info: object) -> inspect.Parameter:
+    return inspect.Parameter(name, _KEYWORD, default=default, annotation=Annotated[kind, info])
+
+
+def _value(setting: dataclasses.Field[Any], given: Any) -> Any:
+    if given is None or setting.type != _OBJECT:
+        return given
+    try:
+        return json.loads(given)
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{flag(setting.name)} is not valid JSON: {error}.") from error

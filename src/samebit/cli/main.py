@@ -1,0 +1,71 @@
+"""The entry point. A user's mistake ends in one line on standard error."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import typer
+
+from samebit.cli.chat import chat
+from samebit.cli.serve import serve
+from samebit.errors import SamebitError
+from samebit.version import __version__
+
+# As in vLLM, these flags take every word up to the next flag.
+_LIST_FLAGS = {"--served-model-name"}
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,  # its tables cut long flags short
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve)
+app.command()(chat)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"samebit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Serve language models, with the same bits for a request whatever else is going on."""
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Returns the exit status: 2 for a mistake on the command line, 1 for any other error."""
+    try:
+        return int(app([*_respelt(arguments)] or ["--help"], "samebit", standalone_mode=False) or 0)
+    except typer.Abort:
+        return 130
+    except (typer.TyperException, SamebitError) as error:
+        is_usage = isinstance(error, typer.TyperException)
+        message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
+        print(f"samebit: error: {' '.join(message.splitlines())}", file=sys.stderr)
+        return 2 if is_usage else 1
+
+
+def _respelt(arguments: Sequence[str]) -> Iterator[str]:
+    """Underscores in flags become dashes, and a list flag is repeated before each of its words."""
+    flag, words = "", 0
+    for argument in arguments:
+        if argument.startswith("-"):
+            name, equals, value = argument.partition("=")
+            flag, words = name.replace("_", "-") if name.startswith("--") else name, bool(equals)
+            yield flag + equals + value
+        else:
+            if flag in _LIST_FLAGS and words:
+                yield flag
+            words += 1
+            yield argument

@@ -1,0 +1,150 @@
+"""Runs the engine on a thread of its own. `LLM`, `AsyncLLM` and the server all go through this."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+from samebit.engine.admission import Request
+from samebit.engine.args import EngineArgs
+from samebit.engine.core import Delta
+from samebit.engine.mailbox import AsyncMailbox, BlockingMailbox, Mailbox, wake
+from samebit.engine.outputs import RequestOutput
+from samebit.engine.startup import build_engine
+from samebit.engine.stats import Stats
+from samebit.errors import EngineDeadError
+from samebit.sampling.params import RequestOutputKind
+
+logger = logging.getLogger(__name__)
+
+CLOSED = "The engine has been closed."
+
+
+class BackgroundEngine:
+    """Its methods are safe from any thread. Commands take effect between steps, in order."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self.admission, self.engine = build_engine(args)
+        self.model = self.admission.model
+        self.stats = Stats(
+            self.engine.scheduler,
+            log_stats=not args.disable_log_stats,
+            log_requests=not args.disable_log_requests,
+        )
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._mailboxes: dict[Request, Mailbox] = {}
+        self._death: str | None = None
+        self._death_lock = threading.RLock()  # no command may slip in behind the last one
+        self._thread = threading.Thread(target=self._run, name="samebit-engine", daemon=True)
+        self._thread.start()
+
+    def results(self, requests: Sequence[Request]) -> Generator[tuple[int, RequestOutput]]:
+        """Outputs with their request's index. Closing the generator aborts what is unfinished."""
+        mailbox = BlockingMailbox(self.model, requests)
+        try:
+            self._submit(mailbox)
+            while not mailbox.finished:
+                mailbox.ready.wait()
+                mailbox.ready.clear()
+                yield from mailbox.take()
+        finally:
+            if not mailbox.finished:
+                self.abort(requests)
+
+    async def stream(
+        self, requests: Sequence[Request]
+    ) -> AsyncGenerator[tuple[int, RequestOutput]]:
+        """As `results`, for an event loop."""
+        mailbox = AsyncMailbox(self.model, requests)
+        try:
+            self._submit(mailbox)
+            while not mailbox.finished:
+                await mailbox.ready.wait()
+                mailbox.ready.clear()
+                for item in mailbox.take():
+                    yield item
+        finally:
+            if not mailbox.finished:
+                self.abort(requests)
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        self._commands.put(partial(self._abort, list(requests)))
+
+    def reset_prefix_cache(self) -> Future[None]:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+        self._send(partial(self._reset_prefix_cache, done))
+        return done
+
+    def check_health(self) -> None:
+        if self._death is not None:
+            raise EngineDeadError(self._death)
+
+    def close(self) -> None:
+        """Unfinished requests get `EngineDeadError`."""
+        self._die(CLOSED)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _submit(self, mailbox: Mailbox) -> None:
+        self._send(partial(self._add, mailbox, time.monotonic()))
+
+    def _send(self, command: Callable[[], object]) -> None:
+        with self._death_lock:
+            self.check_health()
+            self._commands.put(command)
+
+    def _die(self, cause: str) -> None:
+        with self._death_lock:
+            self._death = self._death or cause
+            self._commands.put(lambda: None)
+
+    # The rest runs on the engine's thread.
+
+    def _run(self) -> None:
+        try:
+            while self._death is None:
+                if self.engine.scheduler.has_work and self._commands.empty():
+                    self._deliver(self.engine.step())
+                else:
+                    self._commands.get()()
+        except Exception as error:
+            logger.exception("The engine stopped.")
+            self._die(f"The engine stopped on {type(error).__name__}: {error}")
+        while not self._commands.empty():
+            self._commands.get()()
+        assert self._death is not None
+        for mailbox in (waiting := set(self._mailboxes.values())):
+            mailbox.put(EngineDeadError(self._death))
+        wake(waiting)
+
+    def _add(self, mailbox: Mailbox, arrived: float) -> None:
+        self._mailboxes |= dict.fromkeys(mailbox.requests, mailbox)
+        if self._death is None:
+            for request in mailbox.requests:
+                self.stats.arrived(request, arrived)
+                self.engine.add(request)
+
+    def _abort(self, requests: Iterable[Request]) -> None:
+        if self._death is None:
+            self._deliver([delta for request in requests for delta in self.engine.abort(request)])
+
+    def _reset_prefix_cache(self, done: Future[None]) -> None:
+        self.engine.scheduler.pool.forget()
+        done.set_result(None)
+
+    def _deliver(self, deltas: list[Delta]) -> None:
+        self.stats.record(deltas)
+        for delta in deltas:
+            self._mailboxes[delta.request].put(delta)
+        ready = set()
+        for request in dict.fromkeys(delta.request for delta in deltas):
+            if not self.engine.is_live(request):
+                self.stats.ended(request)
+                ready.add(self._mailboxes.pop(request))
+            elif request.params.output_kind is not RequestOutputKind.FINAL_ONLY:
+                ready.add(self._mailboxes[request])
+        wake(ready)

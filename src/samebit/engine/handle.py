@@ -1,0 +1,42 @@
+"""What `LLM` and `AsyncLLM` have in common: an engine that lives as long as they do."""
+
+import weakref
+from typing import Self
+
+from samebit.engine.args import EngineArgs
+from samebit.engine.background import CLOSED, BackgroundEngine
+from samebit.errors import EngineDeadError
+from samebit.sampling.params import SamplingParams
+
+
+class EngineHandle:
+    def __init__(self, args: EngineArgs) -> None:
+        self._opened: BackgroundEngine | None = BackgroundEngine(args)
+        self._model = self._opened.model
+        self._finalizer = weakref.finalize(self, self._opened.close)
+
+    @property
+    def system_fingerprint(self) -> str:
+        """Engines with equal fingerprints give a request the same bits."""
+        return self._model.fingerprint
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The defaults that the model's generation_config.json asks for."""
+        return SamplingParams(**self._model.sampling_defaults)
+
+    def close(self) -> None:
+        """Stops the engine and frees its memory. Unfinished requests raise `EngineDeadError`."""
+        self._finalizer()
+        self._opened = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _background(self) -> BackgroundEngine:
+        if self._opened is None:
+            raise EngineDeadError(CLOSED)
+        return self._opened

@@ -1,0 +1,146 @@
+"""Batch generation from Python."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from numbers import Integral
+from typing import Any, TypeAlias
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+from samebit.engine.admission import Prompt, Request
+from samebit.engine.args import DEFAULT_MODEL, EngineArgs
+from samebit.engine.handle import EngineHandle
+from samebit.engine.outputs import RequestOutput
+from samebit.errors import InvalidRequestError, brief
+from samebit.sampling.params import RequestOutputKind, SamplingParams
+
+Message: TypeAlias = Mapping[str, Any]
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM(EngineHandle):
+    """A model in this process. The keywords are the fields of `EngineArgs`.
+
+    With `seed`, a request that has none gets one from that and from its number, counted over this
+    object's life. A script then repeats exactly, and its equal prompts still get different answers.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        quiet = {"disable_log_stats": True, "disable_log_requests": True}
+        super().__init__(EngineArgs.from_keywords({"model": model, **quiet, **settings}))
+        self._requests_made = 0
+        self._numbering = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in order. If any prompt is refused, none is run.
+
+        `sampling_params` is one for all or one for each. `use_tqdm` shows a progress bar on a
+        terminal.
+        """
+        requests = self._admit(_as_batch(prompts), sampling_params, add_special_tokens=True)
+        return self._run(requests, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation or a list of them."""
+        is_batch = (
+            isinstance(messages, list | tuple)
+            and messages
+            and isinstance(messages[0], list | tuple)
+        )
+        prompts = [
+            self._model.chat_template().render(
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=chat_template_kwargs,
+            )
+            for conversation in (messages if is_batch else [messages])
+        ]
+        return self._run(self._admit(prompts, sampling_params, add_special_tokens=False), use_tqdm)
+
+    def reset_prefix_cache(self) -> bool:
+        """Makes later requests start cold. It always succeeds."""
+        self._background.reset_prefix_cache().result()
+        return True
+
+    def _admit(
+        self, prompts: Sequence[Prompt], params: Params, *, add_special_tokens: bool
+    ) -> list[Request]:
+        params = self.get_default_sampling_params() if params is None else params
+        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidRequestError(
+                f"Got {len(prompts)} prompts and {len(each)} sampling_params.", "sampling_params"
+            )
+        with self._numbering:
+            requests = [
+                self._background.admission.admit(
+                    str(number),
+                    prompt,
+                    _final_only(own),
+                    add_special_tokens=add_special_tokens,
+                    seed_source=number,
+                )
+                for number, (prompt, own) in enumerate(
+                    zip(prompts, each, strict=True), self._requests_made
+                )
+            ]
+            self._requests_made += len(requests)
+        return requests
+
+    def _run(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
+        console = Console(stderr=True)
+        progress = Progress(
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[speed]}"),
+            console=console,
+            redirect_stdout=False,
+            disable=not (show_progress and (console.is_terminal or console.is_jupyter)),
+        )
+        outputs, tokens = {}, 0
+        task = progress.add_task("Generating", total=len(requests), speed="")
+        with progress, closing(self._background.results(requests)) as results:
+            for index, output in results:
+                outputs[index] = output
+                tokens += sum(len(choice.token_ids) for choice in output.outputs)
+                speed = tokens / (progress.tasks[0].elapsed or 1)
+                progress.update(task, advance=1, speed=f"{speed:.0f} tokens/s")
+        return [outputs[index] for index in range(len(requests))]
+
+
+def _as_batch(prompts: Any) -> Sequence[Prompt]:
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | Mapping):
+        return [prompts]  # type: ignore[list-item]
+    if not isinstance(prompts, Sequence) or isinstance(prompts, bytes):
+        raise InvalidRequestError(f"Expected a prompt or a list, not {brief(prompts)}.", "prompts")
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
+
+
+def _final_only(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        raise InvalidRequestError(
+            f"Expected SamplingParams, not {brief(params)}.", "sampling_params"
+        )
+    return dataclasses.replace(params, output_kind=RequestOutputKind.FINAL_ONLY)

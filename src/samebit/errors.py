@@ -1,0 +1,44 @@
+"""The exceptions that samebit raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SamebitError(Exception):
+    """The base of every error whose message is meant for the user."""
+
+
+class ConfigError(SamebitError, ValueError):
+    """The engine cannot start with these settings on this machine."""
+
+
+class ModelError(SamebitError, ValueError):
+    """The model cannot be found or read, or it holds something that samebit does not implement."""
+
+
+class InvalidRequestError(SamebitError, ValueError):
+    """A request was refused before any work was done. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class GenerationError(SamebitError, RuntimeError):
+    """One request failed while it ran. The engine and the other requests go on."""
+
+
+class EngineDeadError(SamebitError, RuntimeError):
+    """The engine was closed, or its loop stopped on an error."""
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """A user's value for an error message: quoted, on one line and of bounded length."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known name, with a leading space, or nothing."""
+    matches = difflib.get_close_matches(name[:100], list(known), n=1, cutoff=0.75)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

@@ -1,0 +1,90 @@
+"""The tensors in a folder of safetensors files."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from samebit.errors import ModelError, brief
+from samebit.loading.files import read_json
+
+INDEX_FILE = "model.safetensors.index.json"
+SLAB_BYTES = 2 << 20
+
+_ITEM_BYTES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "I16": 2}
+_ITEM_BYTES |= dict.fromkeys(("F8_E4M3", "F8_E5M2", "I8", "U8", "BOOL"), 1)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * _ITEM_BYTES[self.dtype]
+
+    def slabs(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        """(first row, bytes of whole rows), each valid until the next.
+
+        The file is read and not mapped, so that loading never holds a second copy of the weights.
+        """
+        rows = self.shape[0]
+        row_bytes = self.size_bytes // rows
+        step = max(1, SLAB_BYTES // row_bytes // 64) * 64
+        buffer = np.empty(min(step, rows) * row_bytes, np.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for first in range(0, rows, step):
+                slab = buffer[: min(step, rows - first) * row_bytes]
+                if file.readinto(slab.data) != len(slab):
+                    raise ModelError(f"{self.path} ends inside the tensor {brief(self.name)}.")
+                yield first, slab
+
+
+def shard_names(folder: Path) -> list[str]:
+    if not (folder / INDEX_FILE).exists():
+        return ["model.safetensors"]
+    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ModelError(f"{folder / INDEX_FILE} has no weight_map.")
+    for name in weight_map.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise ModelError(f"{INDEX_FILE} names {brief(name)}, which is not a file beside it.")
+    return sorted(set(weight_map.values()))
+
+
+def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
+    """Reads the headers only."""
+    tensors: dict[str, StoredTensor] = {}
+    for shard in shard_names(folder):
+        if not (folder / shard).is_file():
+            raise ModelError(f"{folder} has no {shard}. Weights are read from safetensors only.")
+        for tensor in read_safetensors(folder / shard):
+            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise ModelError(f"{brief(tensor.name)} is in both {first.path.name} and {shard}.")
+    return tensors
+
+
+def read_safetensors(path: Path) -> list[StoredTensor]:
+    try:
+        with safe_open(path, "numpy") as file:
+            slices = [(name, file.get_slice(name)) for name in file.offset_keys()]
+            headers = [(name, part.get_dtype(), (*part.get_shape(),)) for name, part in slices]
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"{path} is not a whole safetensors file: {error}") from error
+    # The library has checked that the tensors lie end to end and finish with the file.
+    tensors, offset = [], path.stat().st_size
+    for name, dtype, shape in reversed(headers):
+        if dtype not in _ITEM_BYTES:
+            raise ModelError(f"The tensor {brief(name)} has the unsupported type {dtype}.")
+        offset -= math.prod(shape) * _ITEM_BYTES[dtype]
+        tensors.append(StoredTensor(name, dtype, shape, path, offset))
+    return tensors

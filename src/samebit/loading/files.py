@@ -1,0 +1,31 @@
+"""Reads a model's small text files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from samebit.errors import ModelError
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or the UTF-16 that Windows tools write, with or without a byte-order mark."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path} is not UTF-8 text (byte {error.start}).") from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """The object in `path`. An optional file that is absent reads as an empty one."""
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} must hold a JSON object.")
+    return value

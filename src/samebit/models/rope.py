@@ -1,0 +1,132 @@
+"""RoPE's settings, and the frequencies that follow from them.
+
+The frequencies are part of the arithmetic. They are worked out in 40-digit decimals, whose ln and
+exp are correctly rounded on every platform, and then rounded once to float64.
+"""
+
+import math
+from decimal import ROUND_HALF_EVEN, Context, Decimal, localcontext
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from samebit.backends.base import Rotary
+
+_TAU = Decimal("6.283185307179586476925286766559005768394")
+_PRECISE = Context(prec=40, rounding=ROUND_HALF_EVEN, Emin=-999, Emax=999, traps=[])
+
+
+class _Rope(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    rope_theta: float = Field(10000.0, gt=1)
+    partial_rotary_factor: float = Field(1.0, ge=1, le=1)
+
+    def rotary(self, head_dim: int) -> Rotary:
+        with localcontext(_PRECISE):
+            step = -2 * Decimal(self.rope_theta).ln() / head_dim
+            turns = [(step * pair).exp() / _TAU for pair in range(head_dim // 2)]
+            return Rotary(tuple(map(float, self._scaled(turns))), float(self._magnitude()))
+
+    def _scaled(self, turns: list[Decimal]) -> list[Decimal]:
+        return turns
+
+    def _magnitude(self) -> Decimal:
+        return Decimal(1)
+
+
+class PlainRope(_Rope):
+    rope_type: Literal["default"]
+
+
+class _ScaledRope(_Rope):
+    factor: float = Field(ge=1)
+
+    def _slowed(self, turns: Decimal, share: Decimal) -> Decimal:
+        """Between the original frequency, at a share of 0, and that over `factor`, at 1."""
+        share = min(max(share, Decimal(0)), Decimal(1))
+        return turns * (1 - share) + turns / Decimal(self.factor) * share
+
+
+class LinearRope(_ScaledRope):
+    rope_type: Literal["linear"]
+
+    def _scaled(self, turns: list[Decimal]) -> list[Decimal]:
+        return [self._slowed(rate, Decimal(1)) for rate in turns]
+
+
+class Llama3Rope(_ScaledRope):
+    """Slows the pairs that make few turns over the original context."""
+
+    rope_type: Literal["llama3"]
+    original_max_position_embeddings: PositiveInt
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.high_freq_factor < self.low_freq_factor:
+            raise ValueError("high_freq_factor must not be below low_freq_factor")
+        return self
+
+    def _scaled(self, turns: list[Decimal]) -> list[Decimal]:
+        low, high = Decimal(self.low_freq_factor), Decimal(self.high_freq_factor)
+        context = self.original_max_position_embeddings
+        return [self._slowed(rate, (high - rate * context) / (high - low)) for rate in turns]
+
+
+class YarnRope(_ScaledRope):
+    """YaRN (Peng et al., 2023): a ramp over the pairs' indices, and a sharper softmax."""
+
+    rope_type: Literal["yarn"]
+    original_max_position_embeddings: PositiveInt
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+    mscale: float = Field(0.0, ge=0)
+    mscale_all_dim: float = Field(0.0, ge=0)
+
+    def _scaled(self, turns: list[Decimal]) -> list[Decimal]:
+        def pair_that_turns(times: float) -> Decimal:
+            ratio = self.original_max_position_embeddings / (Decimal(times) * _TAU)
+            return len(turns) * ratio.ln() / Decimal(self.rope_theta).ln()
+
+        first, last = pair_that_turns(self.beta_fast), pair_that_turns(self.beta_slow)
+        if self.truncate:
+            first, last = Decimal(math.floor(first)), Decimal(math.ceil(last))
+        first, last = max(first, Decimal(0)), min(last, Decimal(2 * len(turns) - 1))
+        width = last - first or Decimal("0.001")
+        return [self._slowed(rate, (pair - first) / width) for pair, rate in enumerate(turns)]
+
+    def _magnitude(self) -> Decimal:
+        if self.attention_factor is not None:
+            return Decimal(self.attention_factor)
+        growth = Decimal(self.factor).ln() / 10
+        if self.mscale and self.mscale_all_dim:
+            return (1 + Decimal(self.mscale) * growth) / (1 + Decimal(self.mscale_all_dim) * growth)
+        return 1 + growth
+
+
+RopeSettings = Annotated[
+    PlainRope | LinearRope | Llama3Rope | YarnRope, Field(discriminator="rope_type")
+]
+
+
+def respell_rope(given: dict[str, Any]) -> dict[str, Any]:
+    """Gathers a config's older spellings (`rope_theta`, `rope_scaling`) into `rope_parameters`."""
+    settings = dict(given)
+    loose = ("rope_theta", "partial_rotary_factor")
+    rope = {name: settings.pop(name) for name in loose if name in settings}
+    for spelling in ("rope_parameters", "rope_scaling"):
+        group = settings.pop(spelling, {})
+        if not isinstance(group, dict):
+            raise ValueError(f"{spelling} must be an object")
+        rope |= {"rope_type": group["type"]} if group.get("type") else {}
+        rope |= {k: v for k, v in group.items() if v is not None and k != "type"}
+    if rope.setdefault("rope_type", "default") in ("llama3", "yarn"):
+        original = "original_max_position_embeddings"
+        rope[original] = settings.pop(
+            original, rope.get(original, settings.get("max_position_embeddings"))
+        )
+    return settings | {"rope_parameters": rope}

@@ -1,0 +1,1 @@
+"""Turns a plan into a forward pass, and owns the KV memory."""

@@ -1,0 +1,74 @@
+"""One token's worth of sampling, as plain values."""
+
+from collections.abc import Sequence, Set
+from typing import NamedTuple
+
+from samebit.sampling.params import SamplingParams
+
+
+class Draw(NamedTuple):
+    """Everything but the logits that decides a token. `samebit.spec.draw` defines the result."""
+
+    seed: int = 0
+    choice: int = 0
+    position: int = 0  # in the output
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    prompt_ids: Sequence[int] = ()
+    output_ids: Sequence[int] = ()
+    biases: Sequence[tuple[int, float]] = ()
+    banned_ids: Sequence[int] = ()
+    allowed_ids: Sequence[int] | None = None
+
+
+class Pick(NamedTuple):
+    """A token that was drawn or scored, with the logprobs of the raw logits if they were wanted."""
+
+    token_id: int
+    logprob: float | None = None
+    rank: int | None = None  # from 1; ties go to the lower id
+    top: Sequence[tuple[int, float]] = ()  # in order of rank
+
+
+class DrawRule:
+    """Makes the draws of one choice of a request. It keeps no state between them."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        seed: int,
+        choice: int,
+        prompt_ids: Sequence[int],
+        stop_ids: Set[int],
+    ) -> None:
+        repeats = params.repetition_penalty != 1
+        self._reads_output = repeats or bool(params.frequency_penalty or params.presence_penalty)
+        self._min_tokens = params.min_tokens
+        self._stop_ids = tuple(sorted(stop_ids))
+        self._draw = Draw(
+            seed=seed,
+            choice=choice,
+            temperature=params.temperature,
+            top_k=params.top_k if params.top_k > 0 else None,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            prompt_ids=tuple(set(prompt_ids)) if repeats else (),
+            biases=tuple((params.logit_bias or {}).items()),
+            allowed_ids=params.allowed_token_ids and tuple(params.allowed_token_ids),
+        )
+
+    def after(self, output_ids: Sequence[int]) -> Draw:
+        """The draw of the token that follows `output_ids`."""
+        return self._draw._replace(
+            position=len(output_ids),
+            output_ids=tuple(output_ids) if self._reads_output else (),
+            banned_ids=self._stop_ids if len(output_ids) < self._min_tokens else (),
+        )

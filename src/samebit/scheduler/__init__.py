@@ -1,0 +1,1 @@
+"""Admission, preemption and commit. No tensors, no clock and no I/O."""

@@ -1,0 +1,78 @@
+"""/v1/chat/completions."""
+
+from collections.abc import Mapping
+
+from samebit.engine.background import BackgroundEngine
+from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
+from samebit.errors import InvalidRequestError
+from samebit.server.reply import Json, Reply, within
+from samebit.server.schemas import ChatBody
+
+
+class ChatReply(Reply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, engine: BackgroundEngine, body: ChatBody, model_name: str) -> None:
+        super().__init__(engine, body, model_name)
+        self._top_count = body.top_logprobs or 0
+        self._begun: set[int] = set()
+        if body.top_logprobs and not body.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        cap, max_tokens = _token_cap(body)
+        defaults = engine.model.sampling_defaults
+        params = body.sampling_params(
+            defaults,
+            max_tokens=max_tokens or defaults.get("max_tokens"),
+            logprobs=self._top_count if body.logprobs else None,
+        )
+        opens_turn = body.add_generation_prompt
+        text = engine.model.chat_template().render(
+            body.messages,
+            add_generation_prompt=not body.continue_final_message
+            if opens_turn is None
+            else opens_turn,
+            continue_final_message=body.continue_final_message,
+            variables=body.chat_template_kwargs,
+        )
+        self._admit([{"prompt": text}], params, add_special_tokens=body.add_special_tokens, cap=cap)
+
+    def _choice(self, index: int, output: RequestOutput, choice: CompletionOutput) -> Json:
+        role = {} if choice.index in self._begun else {"role": "assistant"}
+        self._begun.add(choice.index)
+        logprobs = None
+        if choice.logprobs is not None:
+            logprobs = {"content": [self._logprob(entry) for entry in choice.logprobs]}
+        return {
+            "index": choice.index,
+            "delta" if self.streamed else "message": {**role, "content": choice.text},
+            "logprobs": logprobs,
+            **self._ending(choice),
+        }
+
+    def _prompt_fields(self, output: RequestOutput) -> Json:
+        return self._about_prompt(output)
+
+    def _logprob(self, entry: Mapping[int, Logprob]) -> Json:
+        """The list has the length asked for. The chosen token takes its last place if need be."""
+        chosen, *_ = ranked = list(within(entry, self._top_count))
+        top = sorted(ranked[: self._top_count], key=lambda item: item[1].rank)
+        return self._token(*chosen) | {"top_logprobs": [self._token(*item) for item in top]}
+
+    def _token(self, token_id: int, item: Logprob) -> Json:
+        data = list(self._tokenizer.token_bytes(token_id))
+        return {"token": self._spell(token_id), "logprob": item.logprob, "bytes": data}
+
+
+def _token_cap(body: ChatBody) -> tuple[str | None, int | None]:
+    """Which of the two spellings was used, and its value."""
+    names = ("max_completion_tokens", "max_tokens")
+    given = {name: value for name in names if (value := getattr(body, name)) is not None}
+    if len(set(given.values())) > 1:
+        raise InvalidRequestError("max_tokens and max_completion_tokens disagree.", "max_tokens")
+    for name, value in given.items():
+        if value < 1:
+            raise InvalidRequestError(f"{name} must be at least 1, not {value}.", name)
+        return name, value
+    return None, None

@@ -1,0 +1,114 @@
+"""/v1/completions."""
+
+from collections.abc import Mapping, Sequence
+
+from samebit.engine.admission import Request
+from samebit.engine.background import BackgroundEngine
+from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
+from samebit.server.reply import Json, Reply, within
+from samebit.server.schemas import CompletionBody
+from samebit.text.detokenizer import Detokenizer
+from samebit.text.tokenizer import Tokenizer
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class _Offsets:
+    """Follows one choice's tokens to find where each starts in its text."""
+
+    def __init__(self, tokenizer: Tokenizer, request: Request, start: int) -> None:
+        skip = request.params.skip_special_tokens
+        self._detokenizer = Detokenizer(tokenizer, request.prompt_ids, skip_special_tokens=skip)
+        self._length = start
+
+    def of(self, token_ids: Sequence[int]) -> list[int]:
+        starts = []
+        for token_id in token_ids:
+            starts.append(self._length)
+            self._length += len(self._detokenizer.push(token_id))
+        return starts
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, engine: BackgroundEngine, body: CompletionBody, model_name: str) -> None:
+        super().__init__(engine, body, model_name)
+        self._body = body
+        self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
+        wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
+        params = body.sampling_params(
+            engine.model.sampling_defaults,
+            max_tokens=DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
+            logprobs=body.logprobs,
+            # A negative count must reach the check, whatever the other is.
+            prompt_logprobs=max(
+                (k for k in wanted if k is not None), key=lambda k: (k < 0, k), default=None
+            ),
+        )
+        is_single = (
+            isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+        )
+        self._admit(
+            [
+                {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+                for prompt in ([body.prompt] if is_single else body.prompt)
+            ],
+            params,
+            add_special_tokens=body.add_special_tokens,
+            cap=None if body.max_tokens is None else "max_tokens",
+        )
+
+    def _choice(self, index: int, output: RequestOutput, choice: CompletionOutput) -> Json:
+        number, request = index * self._body.n + choice.index, self._requests[index]
+        is_first = number not in self._offsets
+        echoes = is_first and self._body.echo
+        echo, echo_offsets = self._echo(request) if echoes else ("", [])
+        if is_first:
+            self._offsets[number] = _Offsets(self._tokenizer, request, len(echo))
+        logprobs = None
+        if choice.logprobs is not None:
+            logprobs = self._logprobs(
+                [*(output.prompt_token_ids if echoes else ()), *choice.token_ids],
+                [*(output.prompt_logprobs or () if echoes else ()), *choice.logprobs],
+                echo_offsets + self._offsets[number].of(choice.token_ids),
+            )
+        return {
+            "index": number,
+            "text": echo + choice.text,
+            "logprobs": logprobs,
+            "seed": output.seed,
+            **self._ending(choice),
+            **(self._about_prompt(output) if is_first else {}),
+        }
+
+    def _echo(self, request: Request) -> tuple[str, list[int]]:
+        """The prompt's text, and where its tokens start in it."""
+        if (text := request.prompt) is not None:
+            special = self._body.add_special_tokens
+            return text, self._tokenizer.offsets(text, add_special_tokens=special)
+        detokenizer, text, offsets = Detokenizer(self._tokenizer, skip_special_tokens=False), "", []
+        for token_id in request.prompt_ids:
+            offsets.append(len(text))
+            text += detokenizer.push(token_id)
+        return text, offsets
+
+    def _logprobs(
+        self, ids: list[int], entries: Sequence[Mapping[int, Logprob] | None], offsets: list[int]
+    ) -> Json:
+        return {
+            "tokens": [self._spell(token_id) for token_id in ids],
+            "token_logprobs": [e and e[i].logprob for i, e in zip(ids, entries, strict=True)],
+            "top_logprobs": [entry and self._by_text(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+
+    def _by_text(self, entry: Mapping[int, Logprob]) -> dict[str, float]:
+        """Where two ids have one text, the likelier stands: clients look for the maximum here."""
+        top: dict[str, float] = {}
+        for token_id, item in sorted(
+            within(entry, self._body.logprobs or 0), key=lambda x: x[1].rank
+        ):
+            top.setdefault(self._spell(token_id), item.logprob)
+        return top

@@ -1,0 +1,64 @@
+"""Failures in the shape that OpenAI's clients expect."""
+
+from typing import Any, NamedTuple
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from samebit.errors import EngineDeadError, InvalidRequestError, SamebitError, brief
+
+
+class UnknownModelError(InvalidRequestError):
+    pass
+
+
+class Failure(NamedTuple):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    def body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {
+            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        }
+
+
+def failure_of(error: Exception) -> Failure:
+    match error:
+        case UnknownModelError():
+            return Failure(404, str(error), error.param, "model_not_found")
+        case InvalidRequestError():
+            return Failure(400, str(error), error.param)
+        case RequestValidationError():
+            return _invalid_body(error.errors()[0])
+        case HTTPException():
+            return Failure(error.status_code, error.detail)
+        case EngineDeadError():
+            return Failure(503, str(error))
+        case SamebitError():
+            return Failure(500, str(error))
+    return Failure(500, "The server failed on this request. Its log has the cause.")
+
+
+def _invalid_body(problem: dict[str, Any]) -> Failure:
+    cause, path = problem.get("ctx", {}).get("error"), problem["loc"][1:]
+    if isinstance(cause, InvalidRequestError):
+        return failure_of(cause)
+    if problem["type"] == "json_invalid":
+        return Failure(400, f"The body is not valid JSON: {cause} (character {path[0]}).")
+    if not path:
+        return Failure(400, "The body must be a JSON object, sent as application/json.")
+    field = str(path[0])
+    if problem["type"] == "missing":
+        return Failure(400, f"The field {field!r} is required.", field)
+    expected = _ALTERNATIVES.get(field) or problem["msg"].removeprefix("Input ")
+    return Failure(400, f"Invalid {field}: {brief(problem['input'])} {expected}.", field)
+
+
+# pydantic reports each branch of a union as a failure of its own.
+_ALTERNATIVES = {
+    "prompt": "should be a string, a list of strings, a list of token ids or a list of such lists",
+    "stop": "should be a string or a list of strings",
+}

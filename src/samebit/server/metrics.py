@@ -1,0 +1,69 @@
+"""Prometheus metrics, under vLLM's names so that its dashboards and routers work."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from samebit.engine.stats import Stats
+
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 3.5, 5, 7.5)]
+
+
+class Metrics(Collector):
+    """Also the engine's `LatencyObserver`."""
+
+    def __init__(self, stats: Stats, model_name: str) -> None:
+        self._stats = stats
+        self._model_name = model_name
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self._first_token = self._histogram("time_to_first_token", "From arrival to first token.")
+        self._next_token = self._histogram("inter_token_latency", "Between a choice's tokens.")
+        self._whole = self._histogram("e2e_request_latency", "From arrival to a choice's end.")
+        labels = ["model_name", "finished_reason"]
+        self._finished = Counter(
+            "vllm:request_success", "Choices ended.", labels, registry=self._registry
+        )
+        for reason in ("stop", "length", "abort", "error"):
+            self._finished.labels(model_name, reason)
+
+    def first_token(self, seconds: float) -> None:
+        self._first_token.observe(seconds)
+
+    def next_token(self, seconds: float) -> None:
+        self._next_token.observe(seconds)
+
+    def finished(self, seconds: float, reason: str) -> None:
+        self._whole.observe(seconds)
+        self._finished.labels(self._model_name, reason).inc()
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        stats, gauge, counter = self._stats, GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "num_requests_running", "Sequences in the batch.", stats.running),
+            (gauge, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
+            (gauge, "kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", stats.kv_usage),
+            (counter, "prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),
+            (counter, "generation_tokens", "Tokens generated.", stats.generation_tokens),
+            (counter, "prefix_cache_queries", "Tokens looked up.", stats.counts.cache_query_tokens),
+            (counter, "prefix_cache_hits", "Tokens found.", stats.counts.cache_hit_tokens),
+            (counter, "num_preemptions", "Sequences sent back to wait.", stats.counts.preemptions),
+        ):
+            family = kind(f"vllm:{name}", meaning, labels=["model_name"])
+            family.add_metric([self._model_name], value)
+            yield family
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        family = Histogram(
+            f"vllm:{name}_seconds",
+            meaning,
+            ["model_name"],
+            registry=self._registry,
+            buckets=_SECONDS,
+        )
+        return family.labels(self._model_name)

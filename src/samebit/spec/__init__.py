@@ -1,0 +1,11 @@
+"""The arithmetic `f32-v1`, stated in slow Python.
+
+This package is the specification. The kernels must give its bits, and the digests that the engine
+checks at start-up come from it. It shares no code with the engine, and uses only operations that
+IEEE 754 defines exactly. A released definition never changes: a new one gets a new name.
+"""
+
+from samebit.spec.layers import add, attention, linear, rms_norm, rope, swiglu
+from samebit.spec.sampler import draw, logprobs
+
+__all__ = ["add", "attention", "draw", "linear", "logprobs", "rms_norm", "rope", "swiglu"]

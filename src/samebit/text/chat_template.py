@@ -1,0 +1,139 @@
+"""Renders chats with a model's Jinja template, in a sandbox like that of transformers."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from samebit.errors import ConfigError, InvalidRequestError, ModelError, brief, did_you_mean
+from samebit.loading.files import read_json, read_text
+from samebit.text.messages import clean_messages
+
+# A real clock would change a request's answer overnight.
+DEFAULT_TODAY = "2026-01-01"
+
+_RESERVED = {"messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception"}
+_END_MARK = "SAMEBIT_END_OF_FINAL_MESSAGE"
+
+
+def find_template(folder: Path, override: str | None) -> str | None:
+    """The template's source: `override`, which is a file or the text itself, or the model's own."""
+    if override is not None:
+        if "{{" in override or "{%" in override:
+            return override
+        if not Path(override).expanduser().is_file():
+            raise ConfigError(f"--chat-template {brief(override, 200)} is no file and no template.")
+        return read_text(Path(override).expanduser())
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        match read_json(folder / name, optional=True).get("chat_template"):
+            case str(source):
+                return source
+            case list(named):
+                for entry in named:
+                    match entry:
+                        case {"name": "default", "template": str(source)}:
+                            return source
+    return None
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], today: str) -> None:
+        environment = _sandbox()
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            message = f"The chat template does not compile: line {error.lineno}: {error.message}"
+            raise ModelError(message) from error
+        tree = environment.parse(source)
+        self._variables = meta.find_undeclared_variables(tree) - _RESERVED | {"today"}
+        self._defaults = {**special_tokens, "documents": None, "today": today}
+
+    def render(
+        self,
+        messages: object,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        chat = clean_messages(messages)
+        if continue_final_message and add_generation_prompt:
+            raise InvalidRequestError(
+                "continue_final_message needs add_generation_prompt to be false.",
+                "continue_final_message",
+            )
+        if continue_final_message:
+            chat[-1]["content"] += _END_MARK + " "
+        context = self._context(variables or {})
+        try:
+            text = self._template.render(
+                context, messages=chat, tools=None, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # a template is a program, and these messages are its input
+            message = f"The chat template refused these messages: {brief(str(error), 300)}"
+            raise InvalidRequestError(message, "messages") from error
+        return _cut_at_mark(text) if continue_final_message else text
+
+    def _context(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        for name in variables:
+            if name not in self._variables:
+                raise InvalidRequestError(
+                    f"chat_template_kwargs sets {brief(name)}, which is not an option of this "
+                    f"model's chat template.{did_you_mean(str(name), self._variables)}",
+                    "chat_template_kwargs",
+                )
+        context = {**self._defaults, **variables}
+        try:
+            return context | {"strftime_now": datetime.fromisoformat(context["today"]).strftime}
+        except (TypeError, ValueError) as error:
+            message = (
+                f"today must be a date such as {DEFAULT_TODAY}, not {brief(context['today'])}."
+            )
+            raise InvalidRequestError(message, "chat_template_kwargs") from error
+
+
+def _cut_at_mark(text: str) -> str:
+    """The space after the mark shows whether the template trims what it is given."""
+    before, mark, after = text.rpartition(_END_MARK)
+    if not mark:
+        raise InvalidRequestError(
+            "continue_final_message is set, but the chat template leaves the final message out.",
+            "continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _sandbox() -> ImmutableSandboxedEnvironment:
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+        """Jinja's own escapes HTML and sorts keys."""
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
+    )
+    environment.filters["tojson"] = tojson
+    environment.globals["raise_exception"] = raise_exception
+    del environment.filters["random"], environment.globals["lipsum"]  # they would differ each time
+    return environment
