@@ -1,0 +1,211 @@
+"""Every kernel set against the specification, bit for bit, at sizes that are no tile's multiple."""
+
+import ctypes
+import ctypes.util
+import platform
+from itertools import pairwise
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from samebit import spec
+from samebit.backends.arrays import ArrayOps
+from samebit.backends.base import KVShape, Linear
+from samebit.backends.cpu.backend import CpuBackend
+from samebit.backends.cpu.self_check import failing_kernels
+from samebit.step import Chunk, ModelInput
+from tests.support.answers import same_bits
+
+seeds = st.integers(0, 2**32)
+
+
+@pytest.fixture(scope="module")
+def backend(kernel_set):
+    return CpuBackend(kernel_set, 3)
+
+
+@pytest.fixture(scope="module")
+def ops(backend):
+    return ArrayOps(backend)
+
+
+def normal(seed, *shape, scale=1.0):
+    return (np.random.default_rng([seed, *shape]).normal(size=shape) * scale).astype(np.float32)
+
+
+def stored(weight, dtype):
+    narrow = weight.astype(dtype)
+    return narrow.view(np.uint16) if dtype is ml_dtypes.bfloat16 else narrow
+
+
+@given(
+    seeds,
+    st.integers(1, 60),
+    st.integers(1, 300),
+    st.integers(1, 150),
+    st.sampled_from([ml_dtypes.bfloat16, np.float16, np.float32]),
+    st.booleans(),
+)
+@example(0, 270, 385, 35, ml_dtypes.bfloat16, True)  # two tasks' worth of rows
+@example(0, 250, 300, 17, np.float16, False)  # more activations than stay resident
+@example(0, 1, 129, 3300, ml_dtypes.bfloat16, True)  # the widest tasks
+def test_linear(ops, seed, rows, inputs, outputs, dtype, has_bias):
+    x, weight = normal(seed, rows, inputs), stored(normal(seed + 1, outputs, inputs), dtype)
+    bias = normal(seed, outputs) if has_bias else None
+    assert same_bits(ops.linear(x, weight, bias), spec.linear(x, weight, bias))
+
+
+def test_layers_that_share_an_input_get_their_own_results(backend, ops):
+    x = normal(0, 5, 70)
+    weights = [
+        stored(normal(1, n, 70), t)
+        for n, t in ((33, np.float16), (900, np.float32), (1, ml_dtypes.bfloat16))
+    ]
+    table, layers = ops.matrix(x), [Linear(ops.matrix(weight)) for weight in weights]
+    for index, weight in enumerate(weights):
+        forward = backend.compile(lambda o, i=index: o.linear(o.embed(table), *layers)[i], 5)
+        forward.run([Chunk(0, ModelInput(0, tuple(range(5))), (0,), ())], 16)
+        assert same_bits(forward.output(5), spec.linear(x, weight))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_every_finite_narrow_weight_widens_exactly(ops, dtype):
+    values = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
+    values = values[np.isfinite(values)]
+    out = ops.linear(np.ones((1, 1), np.float32), stored(values[:, None], dtype))
+    assert same_bits(out[0], values + np.float32(0))
+
+
+@given(
+    seeds,
+    st.integers(1, 40),
+    st.integers(1, 3),
+    st.integers(1, 300),
+    st.sampled_from([1e-22, 1, 1e12]),
+)
+def test_rms_norm(ops, seed, rows, groups, width, scale):
+    x, weight = normal(seed, rows, groups * width, scale=scale), normal(seed, width)
+    assert same_bits(ops.rms_norm(x, weight, 1e-6), spec.rms_norm(x, weight, 1e-6))
+
+
+@given(seeds, st.integers(1, 40), st.integers(1, 500), st.sampled_from([1e-40, 1, 50, 1e30]))
+def test_swiglu_and_add(ops, seed, rows, width, scale):
+    gate, up = normal(seed, rows, width, scale=scale), normal(seed + 1, rows, width)
+    gate[0, 0] = -0.0
+    assert same_bits(ops.swiglu(gate, up), spec.swiglu(gate, up))
+    assert same_bits(ops.add(gate, up), spec.add(gate, up))
+
+
+@given(seeds, st.integers(1, 9), st.integers(1, 4), st.integers(1, 70), st.integers(0, 200_000))
+def test_rope(ops, seed, rows, heads, pairs, start):
+    x, turns = normal(seed, rows, heads, 2 * pairs), [0.159 * 0.8**i for i in range(pairs)]
+    assert same_bits(ops.rope(x, start, turns, 1.1), spec.rope(x, start, turns, 1.1))
+
+
+@given(
+    seeds,
+    st.integers(1, 40),
+    st.sampled_from([(1, 1), (3, 1), (4, 2), (7, 1), (2, 2), (26, 1)]),
+    st.integers(1, 140),
+    st.none() | st.integers(1, 50),
+    st.sampled_from([1e-30, 1e-9, 1, 1e6]),
+)
+@example(0, 270, (3, 1), 64, None, 1)
+@example(0, 300, (1, 1), 18, 131, 1)
+def test_attention(ops, seed, length, heads, head_dim, window, scale):
+    q = normal(seed, length, heads[0], head_dim, scale=3 / scale)
+    k, v = (normal(seed + i, length, heads[1], head_dim, scale=scale) for i in (1, 2))
+    assert same_bits(ops.attention(q, k, v, window), spec.attention(q, k, v, window))
+
+
+def test_the_cache_rounds_to_nearest_even_down_to_its_denormals(ops):
+    halves = np.arange(0x7800, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves[:-1] + halves[1:]) / 2
+    values = np.concatenate(
+        [ties, np.nextafter(ties, np.float32(0)), -np.nextafter(ties, np.float32(np.inf))]
+    )
+    v = np.pad(values, (0, -len(values) % 127)).reshape(-1, 1, 127)
+    v = np.concatenate([v, np.full((len(v), 1, 1), 2**14, np.float32)], axis=2)  # so the scale is 1
+    out = ops.attention(np.zeros_like(v), np.zeros_like(v), v, 1)
+    assert same_bits(out, v.astype(np.float16).astype(np.float32) + np.float32(0))
+
+
+class PagedRun:
+    """Attention over one sequence, in a cache that starts full of NaNs."""
+
+    def __init__(self, backend, q, k, v, window, block_size, blocks):
+        self.block_size, self.blocks = block_size, tuple(blocks)
+        cache = backend.kv_layer(KVShape(*k.shape[1:]), (max(blocks) + 1) * block_size)
+        cache.view()[:] = 0xFF
+        tables = [ArrayOps(backend).matrix(x) for x in (q, k, v)]
+        self.forward = backend.compile(
+            lambda o: o.attention(*map(o.embed, tables), cache, window), len(q)
+        )
+
+    def chunk(self, start, end):
+        chunk = Chunk(0, ModelInput(start, tuple(range(start, end))), self.blocks, ())
+        return self.forward.run([chunk], self.block_size), self.forward.output(end - start)
+
+
+@given(seeds, st.integers(1, 50), st.lists(st.integers(1, 299)), st.none() | st.integers(1, 200))
+def test_attention_ignores_chunks_blocks_and_whatever_else_the_cache_holds(
+    backend, ops, seed, block_size, cuts, window
+):
+    q, k, v = normal(seed, 300, 4, 24), normal(seed + 1, 300, 2, 24), normal(seed + 2, 300, 2, 24)
+    blocks = np.random.default_rng(seed).permutation(300 // block_size + 5).tolist()
+    paged, edges = PagedRun(backend, q, k, v, window, block_size, blocks), sorted({0, *cuts, 300})
+    out = np.vstack([paged.chunk(*pair)[1] for pair in pairwise(edges)])
+    assert same_bits(out.reshape(q.shape), ops.attention(q, k, v, window))
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("victim", [1, 2])
+def test_a_row_that_is_not_finite_is_reported_and_harms_no_earlier_row(backend, victim, poison):
+    qkv = [normal(i, 12, 1, 16) for i in range(3)]
+    expected = spec.attention(*qkv)[:9, 0]
+    qkv[victim][9, 0, 3] = poison
+    broken, out = PagedRun(backend, *qkv, None, 16, [0]).chunk(0, 12)
+    assert broken == [9]
+    assert same_bits(out[:9], expected)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5, 16])
+def test_thread_count_changes_nothing(kernel_set, threads):
+    assert failing_kernels(CpuBackend(kernel_set, threads)) == []
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="sets the x86 control register")
+def test_kernels_ignore_the_float_mode_of_the_calling_thread(kernel_set):
+    libm, saved = ctypes.CDLL(ctypes.util.find_library("m")), (ctypes.c_uint32 * 8)()
+    x, weight = normal(0, 9, 200, scale=1e-39), normal(1, 300, 200)
+    expected, smallest = spec.linear(x, weight), np.float32(1e-45)
+    libm.fegetenv(saved)
+    hostile = (ctypes.c_uint32 * 8)(*saved[:7], saved[7] | 0xE040)  # flush to zero, and truncate
+    libm.fesetenv(hostile)
+    try:
+        out = ArrayOps(CpuBackend(kernel_set, 2)).linear(x, weight)
+        flushed = smallest + smallest
+    finally:
+        libm.fesetenv(saved)
+    assert flushed == 0, "the caller's mode was in force, and was handed back"
+    assert same_bits(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("chunk", "message"),
+    [
+        ((0, (4,), (0,)), "outside the vocabulary"),
+        ((0, (-1,), (0,)), "outside the vocabulary"),
+        ((0, (0,), (1,)), "outside the cache"),
+        ((16, (0,), (0,)), "too short"),
+        ((0, (0,) * 5, (0,)), "more rows"),
+    ],
+)
+def test_a_batch_out_of_bounds_is_refused_before_any_kernel_runs(backend, chunk, message):
+    x = normal(0, 4, 1, 8)
+    paged, (start, ids, blocks) = PagedRun(backend, x, x, x, None, 16, [0]), chunk
+    with pytest.raises(ValueError, match=message):
+        paged.forward.run([Chunk(0, ModelInput(start, ids), blocks, ())], 16)

@@ -1,0 +1,146 @@
+"""The native sampler: equal to the specification, and true to the distribution."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from samebit import spec
+from samebit.backends.arrays import ArrayOps
+from samebit.backends.cpu import _native
+from samebit.backends.cpu.backend import CpuBackend
+from samebit.backends.cpu.selection import open_cpu_backend
+from samebit.sampling.draw import Draw
+from samebit.spec.sampler import gumbel
+from samebit.step import Query
+from tests.support.answers import same_bits
+
+
+@pytest.fixture(scope="module")
+def ops(kernel_set):
+    return ArrayOps(CpuBackend(kernel_set, 2))
+
+
+@pytest.fixture(scope="module")
+def fastest():
+    return ArrayOps(open_cpu_backend())
+
+
+@st.composite
+def logit_rows(draw):
+    generator = np.random.default_rng(draw(st.integers(0, 2**32)))
+    row = generator.normal(size=draw(st.integers(2, 700))) * draw(st.sampled_from([0.01, 1, 4, 50]))
+    return (row.round() if draw(st.booleans()) else row).astype(np.float32) + np.float32(0)
+
+
+@st.composite
+def draws(draw):
+    logits = draw(logit_rows())
+    ids = st.lists(st.integers(1, len(logits) - 1), max_size=30)
+    optional = {
+        "temperature": st.sampled_from([0.0, 1e-50, 1e-42, 1e6]) | st.floats(0.1, 3),
+        "top_k": st.integers(1, 800),
+        "top_p": st.floats(0, 1, exclude_min=True),
+        "min_p": st.floats(0, 1),
+        "repetition_penalty": st.floats(1e-6, 3),
+        "frequency_penalty": st.floats(-2, 2),
+        "presence_penalty": st.floats(-2, 2),
+        "prompt_ids": ids,
+        "output_ids": ids,
+        "biases": st.lists(st.tuples(st.integers(0, len(logits) - 1), st.floats(-100, 100))),
+        "banned_ids": ids,
+        "allowed_ids": ids.map(lambda some: [0, *some]),
+    }
+    required = {"seed": st.integers(-(2**63), 2**63 - 1), "choice": st.integers(0, 99)}
+    return logits, draw(st.fixed_dictionaries(required, optional=optional))
+
+
+@settings(max_examples=3 * settings.default.max_examples)
+@given(draws())
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_draws_equal_the_specification(ops, case):
+    logits, setting = case
+    picks = ops.pick(logits, [Query(0, Draw(position=p, **setting), None) for p in range(4)])
+    assert [pick.token_id for pick in picks] == [
+        spec.draw(logits, position=p, **setting) for p in range(4)
+    ]
+
+
+@given(logit_rows(), st.integers(0, 30), st.data())
+def test_logprobs_and_ranks_equal_the_specification(ops, logits, top_count, data):
+    token = data.draw(st.integers(0, len(logits) - 1))
+    expected, ranking = spec.logprobs(logits), np.argsort(-logits, kind="stable").tolist()
+    (pick,) = ops.pick(logits, [Query(0, token, top_count)])
+    assert same_bits(ops.logprobs(logits), expected)
+    assert (pick.logprob, pick.rank) == (expected[token], ranking.index(token) + 1)
+    assert pick.top == [(i, expected[i]) for i in ranking[:top_count]]
+
+
+@given(st.integers(0, 2**64 - 1) | st.sampled_from([0, 1, 2**62, 2**64 - 1]))
+def test_noise_is_finite_and_equals_the_specification(bits):
+    assert _native.gumbel(bits) == gumbel(bits)
+    assert -3.7 < _native.gumbel(bits) < 45.1
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0, 1e6])
+def test_a_masked_token_never_wins(fastest, temperature):
+    logits = np.array([3e38, -3e38, 0], np.float32)
+    queries = [
+        Query(0, Draw(seed, temperature=temperature, banned_ids=[0, 2]), 0) for seed in range(500)
+    ]
+    picks = fastest.pick(logits, queries)
+    assert {(pick.token_id, pick.logprob) for pick in picks} == {
+        (1, float(np.finfo(np.float32).min))
+    }
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_logits_that_are_not_finite_give_no_pick(ops, poison):
+    logits = np.zeros(37, np.float32)
+    logits[36] = poison
+    assert ops.pick(logits, [Query(0, Draw(), None), Query(0, 1, 0)]) == [None, None]
+
+
+def true_distribution(logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
+    p = np.exp(logits.astype(np.float64) / temperature)
+    p[p < min_p * p.max()] = 0
+    order = np.argsort(-p)
+    p[order[top_k or len(p) :]] = 0
+    p[order[np.cumsum(p[order]) - p[order] >= top_p * p.sum()]] = 0
+    return p / p.sum()
+
+
+@pytest.mark.parametrize("counter", ["seed", "choice", "position"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {},
+        {"temperature": 0.6},
+        {"top_k": 7},
+        {"top_p": 0.7},
+        {"min_p": 0.2},
+        {"temperature": 2, "top_k": 20, "top_p": 0.8},
+    ],
+    ids=str,
+)
+def test_frequencies_pass_a_chi_squared_test(fastest, setting, counter):
+    logits = np.random.default_rng(1).normal(size=40).astype(np.float32)
+    picks = fastest.pick(
+        logits, [Query(0, Draw(**{counter: i}, **setting), None) for i in range(30_000)]
+    )
+    counts, p = (
+        np.bincount([pick.token_id for pick in picks], minlength=40),
+        true_distribution(logits, **setting),
+    )
+    assert counts[p == 0].sum() == 0
+    assert stats.chisquare(counts[p > 0], p[p > 0] * len(picks)).pvalue > 1e-3
+
+
+def test_a_long_deep_tail_gets_its_mass(fastest):
+    """Each of these tokens needs noise near 17, which a 24-bit uniform cannot give."""
+    logits = np.full(400_001, -17.0, np.float32)
+    logits[0] = 0
+    picks = fastest.pick(logits, [Query(0, Draw(seed), None) for seed in range(3000)])
+    in_tail = sum(pick.token_id != 0 for pick in picks)
+    assert stats.binomtest(in_tail, len(picks), 1 - true_distribution(logits)[0]).pvalue > 1e-3

@@ -1,0 +1,98 @@
+import pytest
+
+from samebit import ConfigError, spec
+from samebit.backends.arrays import ArrayOps
+from samebit.backends.cpu import _native, machine
+from samebit.backends.cpu.selection import open_cpu_backend
+from samebit.backends.cpu.self_check import CASES, digest_of
+
+
+@pytest.fixture(autouse=True)
+def unforced(monkeypatch):
+    monkeypatch.delenv("SAMEBIT_ISA", raising=False)
+
+
+@pytest.fixture
+def broken_fastest(monkeypatch):
+    fastest, swiglu = _native.supported_kernel_sets()[0], ArrayOps.swiglu
+
+    def off_by_one_bit(self, gate, up):
+        out = swiglu(self, gate, up)
+        out.view("u4")[-1, -1] ^= self._backend.kernel_set == fastest
+        return out
+
+    monkeypatch.setattr(ArrayOps, "swiglu", off_by_one_bit)
+    return fastest
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.kernel)
+def test_the_pinned_digests_come_from_the_specification(case):
+    assert digest_of(case.compute(spec)) == case.digest
+
+
+def test_the_fastest_kernel_set_is_chosen():
+    assert open_cpu_backend().kernel_set == _native.supported_kernel_sets()[0]
+
+
+def test_a_kernel_set_can_be_forced(monkeypatch, kernel_set):
+    monkeypatch.setenv("SAMEBIT_ISA", kernel_set)
+    assert open_cpu_backend().kernel_set == kernel_set
+
+
+def test_a_kernel_set_that_the_cpu_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("SAMEBIT_ISA", "altivec")
+    with pytest.raises(ConfigError, match=r"'altivec'.*portable"):
+        open_cpu_backend()
+
+
+def test_a_wrong_kernel_is_named_and_not_used(broken_fastest, caplog):
+    assert open_cpu_backend().kernel_set == _native.supported_kernel_sets()[1]
+    assert f"The {broken_fastest} kernels give wrong bits here: swiglu." in caplog.text
+
+
+def test_a_wrong_kernel_that_was_forced_stops_the_start(broken_fastest, monkeypatch):
+    monkeypatch.setenv("SAMEBIT_ISA", broken_fastest)
+    with pytest.raises(ConfigError, match="swiglu"):
+        open_cpu_backend()
+
+
+@pytest.fixture
+def system_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    for name in ("CGROUP_ROOT", "CPU_ROOT"):
+        monkeypatch.setattr(machine, name, tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"own": "0::/a/b", "a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        (
+            {
+                "own": "3:cpu,cpuacct:/x",
+                "cpu,cpuacct/cpu.cfs_quota_us": "50000",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            1,
+        ),
+        ({"own": "3:cpu:/", "cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        ({f"cpu{i}/topology/thread_siblings_list": f"{i % 4},{i % 4 + 4}" for i in range(8)}, 4),
+    ],
+)
+def test_threads_follow_affinity_topology_and_quota(system_files, files, cores):
+    system_files(files)
+    assert machine.usable_cores() == cores
+
+
+def test_memory_follows_the_cgroup_limit(system_files):
+    system_files({"own": "0::/a", "a/memory.max": str(3 << 30), "memory.max": "max"})
+    assert machine.memory().available_bytes < machine.memory().total_bytes == 3 << 30

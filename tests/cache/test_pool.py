@@ -1,0 +1,46 @@
+from samebit.cache.pool import BlockPool
+
+
+def published(pool, keys):
+    blocks = pool.acquire((), len(keys))
+    return [pool.publish(block, key) for block, key in zip(blocks, keys, strict=True)]
+
+
+def test_empty_blocks_are_reused_before_memory_is_touched():
+    pool = BlockPool(10**9)
+    for _ in range(5):
+        pool.release(blocks := pool.acquire((), 3))
+        assert sorted(blocks) == [0, 1, 2]
+
+
+def test_the_least_recently_used_tail_is_evicted_first():
+    pool = BlockPool(4)
+    old, new = published(pool, [b"a", b"b"]), published(pool, [b"c", b"d"])
+    pool.release(old)
+    pool.release(new)
+    pool.lookup([b"a", b"b"])  # a lookup is no use
+    assert pool.acquire((), 1) == [old[1]]
+    assert (pool.lookup([b"a", b"b"]), pool.lookup([b"c", b"d"])) == (old[:1], new)
+
+
+def test_what_does_not_fit_takes_nothing():
+    pool = BlockPool(3)
+    pool.release(found := published(pool, [b"a", b"b"]))
+    assert pool.acquire(found, 2) is None
+    assert (pool.held, pool.lookup([b"a", b"b"])) == (0, found)
+
+
+def test_a_block_computed_twice_is_kept_once():
+    pool = BlockPool(2)
+    first, second = published(pool, [b"a"]), published(pool, [b"a"])
+    assert (first, pool.held) == (second, 1)
+    pool.check_invariants([first, second])
+
+
+def test_forgetting_leaves_held_blocks_with_their_holders():
+    pool = BlockPool(2)
+    held = published(pool, [b"a"])
+    pool.release(published(pool, [b"b"]))
+    pool.forget()
+    assert pool.lookup([b"a"]) == pool.lookup([b"b"]) == []
+    pool.check_invariants([held])

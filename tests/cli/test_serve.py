@@ -1,0 +1,102 @@
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from samebit import EngineArgs, __version__
+from samebit.cli.main import run
+from samebit.server import listener
+from tests.support.answers import SMOL
+from tests.support.http import CHAT, HELLO, post
+from tests.support.servers import server_process
+
+
+def test_a_real_model_holds_a_conversation_with_the_official_client():
+    with server_process(SMOL) as server:
+
+        def ask(messages, **settings):
+            return server.openai.chat.completions.create(
+                model=SMOL, messages=messages, max_tokens=30, **settings
+            )
+
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        first = ask(question, temperature=0)
+        streamed = "".join(
+            c.choices[0].delta.content for c in ask(question, temperature=0, stream=True)
+        )
+        assert first.choices[0].message.content == streamed == "The capital of France is Paris."
+
+        turn = [*question, first.choices[0].message, {"role": "user", "content": "And of Italy?"}]
+        solo = ask(turn, seed=0, logprobs=True)
+        assert (
+            solo.usage.prompt_tokens_details.cached_tokens
+            == (first.usage.total_tokens - 1) // 16 * 16
+        )
+        with ThreadPoolExecutor(6) as pool:
+            crowd = list(pool.map(lambda i: ask(turn, seed=i % 3, logprobs=True), range(6)))
+        assert crowd[0].choices == crowd[3].choices == solo.choices != crowd[1].choices
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_under_a_seed_a_prompt_repeats_and_a_signal_ends_the_server_quietly(tiny, stop):
+    with server_process("--model", tiny, "--seed", 3, "--uvicorn-log-level", "warning") as server:
+        first, second = (post(server, CHAT, messages=HELLO, max_tokens=9) for _ in range(2))
+        assert (first["choices"], first["seed"]) == (second["choices"], second["seed"])
+        server.process.send_signal(stop)
+        assert server.process.wait(30) in (0, 130, -stop)
+        assert "Use n for several different answers" in server.log()
+        assert "Traceback" not in server.log() and "POST" not in server.log()
+
+
+def test_flags_take_vllms_names_with_dashes_or_underscores(monkeypatch):
+    calls = []
+    monkeypatch.setattr(listener, "serve", lambda args, **options: calls.append((args, options)))
+    line = (
+        "serve org/my_model --served_model_name a_b c --max_model_len=99 --seed -1 "
+        "--no-enable-prefix-caching --gpu-memory-utilization 0.5 --disable-log-stats "
+        '--hf_overrides={"a_b":1}'
+    )
+    assert run(line.split()) == 0
+    expected = EngineArgs(
+        "org/my_model",
+        max_model_len=99,
+        enable_prefix_caching=False,
+        seed=-1,
+        gpu_memory_utilization=0.5,
+        disable_log_stats=True,
+        hf_overrides={"a_b": 1},
+    )
+    options = {"host": "127.0.0.1", "port": 8000, "model_names": ["a_b", "c"], "log_level": "info"}
+    assert calls == [(expected, options)]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("serve --max-num-seq 3", "--max-num-seq"),
+        ("serve --threads many", "--threads"),
+        ("serve --port 0 --block-size 0", "--block-size must be"),
+        ("serve --uvicorn-log-level loud", "--uvicorn-log-level"),
+        ("serve --hf-overrides {", "--hf-overrides is not valid JSON"),
+        ("serve a --model b", "Name the model once"),
+        ("chat --temperature -1", "temperature must be"),
+        ("dance", "dance"),
+    ],
+)
+def test_a_mistake_is_one_line(line, message, capsys):
+    assert run(line.split()) in (1, 2)
+    (error,) = capsys.readouterr().err.splitlines()
+    assert error.startswith("samebit: error: ") and message in error
+
+
+def test_a_busy_port_is_reported_before_the_model_is_looked_for(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert run(["serve", "./missing", "--port", str(taken.getsockname()[1])]) == 1
+    assert "Address already in use" in capsys.readouterr().err
+
+
+def test_help_and_version(capsys):
+    assert run([]) == run(["--version"]) == 0
+    out = capsys.readouterr().out
+    assert "serve" in out and out.endswith(f"samebit {__version__}\n")

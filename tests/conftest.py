@@ -1,0 +1,37 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from samebit import LLM
+from samebit.backends.cpu import _native
+from tests.support.checkpoints import FAMILIES, tiny_config, write_checkpoint
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+_COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=40, derandomize=True, **_COMMON)
+settings.register_profile("long", max_examples=1000, **_COMMON)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return {family: write_checkpoint(root / family, tiny_config(family)) for family in FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_models):
+    return tiny_models["llama"]
+
+
+@pytest.fixture
+def llm(tiny):
+    with LLM(tiny) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session", params=_native.supported_kernel_sets())
+def kernel_set(request):
+    return request.param

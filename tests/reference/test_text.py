@@ -1,0 +1,71 @@
+import pytest
+
+from samebit import LLM, SamplingParams
+from samebit.loading.hub import ModelSource
+from samebit.text.tokenizer import Tokenizer
+from tests.support.answers import PROSE, SMOL
+from tests.support.checkpoints import write_checkpoint
+from tests.support.tokenizers import write_sentencepiece
+
+pytestmark = pytest.mark.reference
+
+TURNS = [
+    {"role": "user", "content": " Tides 🌊 in 2024? 潮\n"},
+    {"role": "assistant", "content": 'They "come" & <go>.'},
+    {"role": "user", "content": PROSE[:200]},
+]
+EVERY_FEATURE = """{{- bos_token }}
+{%- set state = namespace(count=0) %}
+{% for message in messages %}
+    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% set state.count = state.count + 1 %}
+    {% generation %}{{ message.content }}{% endgeneration %}
+    {{ message.role | tojson }} {{ {'b': '<é>', 'a': 1} | tojson(indent=1) }}
+{% endfor %}
+{{ state.count }} {{ tools is none }} {{ mood | default('calm') }}{{ eos_token }}
+"""
+
+
+def assert_ids_match(folder, messages, template=None, **variables):
+    from transformers import AutoTokenizer
+
+    reference = AutoTokenizer.from_pretrained(folder)
+    with LLM(folder, chat_template=template) as llm:
+        for options in (
+            {},
+            {"add_generation_prompt": False},
+            {"add_generation_prompt": False, "continue_final_message": True},
+        ):
+            (output,) = llm.chat(
+                messages, SamplingParams(max_tokens=0), chat_template_kwargs=variables, **options
+            )
+            options = {
+                "add_generation_prompt": True,
+                "chat_template": template,
+                **options,
+                **variables,
+            }
+            assert (
+                output.prompt_token_ids
+                == reference.apply_chat_template(messages, **options)["input_ids"]
+            )
+
+
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_smollm2s_chat_ids_equal_those_of_transformers(system):
+    assert_ids_match(ModelSource(SMOL).folder, system + TURNS)
+
+
+def test_a_sentencepiece_template_with_its_own_bos(tmp_path):
+    folder = write_checkpoint(tmp_path, tokenizer=write_sentencepiece)
+    assert_ids_match(folder, TURNS)
+    assert_ids_match(folder, TURNS[:2], EVERY_FEATURE, mood="stormy")
+
+
+def test_tokenizer_json_is_followed_to_the_letter():
+    """AutoTokenizer rebuilds SmolLM2's pre-tokenizer without its digit rule. This one does not."""
+    from transformers import PreTrainedTokenizerFast
+
+    folder, text = ModelSource(SMOL).folder, "a   12\n\n 7"
+    reference = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    assert Tokenizer(folder).encode(text) == reference.encode(text)

@@ -1,0 +1,56 @@
+import os
+from collections import Counter
+
+import pytest
+
+from samebit.cache.pool import BlockPool
+from samebit.scheduler import sequence
+from samebit.scheduler.scheduler import Scheduler
+from tests.support import simulator
+from tests.support.simulator import Simulation
+
+SEEDS = int(os.environ.get("SAMEBIT_SIMULATION_SEEDS", 1000))
+
+
+def test_every_read_finds_what_it_should_and_no_block_leaks():
+    seen = Counter()
+    for seed in range(SEEDS):
+        try:
+            seen += Simulation(seed).run()
+        except Exception as error:
+            error.add_note(f"Replay with Simulation({seed}).run()")
+            raise
+    events = ["preemption", "cache hit", "abort while running", "abort while waiting", "reset"]
+    assert all(seen[event] > SEEDS / 10 for event in [*events, "fault", "stop", "length"]), seen
+
+
+def key_without_parent(patch):
+    real = sequence.block_key
+    patch.setattr(sequence, "block_key", lambda parent, block: real(b"", block))
+
+
+def key_without_salt(patch):
+    patch.setattr(simulator, "root_key", lambda model, salt: b"")
+
+
+def publishing_after_a_failure(patch):
+    real = Scheduler._commit_chunk
+
+    def commit(self, chunk, result):
+        return real(self, chunk, result._replace(error=None))._replace(error=result.error)
+
+    patch.setattr(Scheduler, "_commit_chunk", commit)
+
+
+def leaking_a_block(patch):
+    real = BlockPool.release
+    patch.setattr(BlockPool, "release", lambda self, blocks: real(self, blocks[:4]))
+
+
+@pytest.mark.parametrize(
+    "plant", [key_without_parent, key_without_salt, publishing_after_a_failure, leaking_a_block]
+)
+def test_the_simulator_catches_a_planted_fault(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError):
+        [Simulation(seed).run() for seed in range(300)]

@@ -1,0 +1,39 @@
+"""Raw calls to a server, for what the official client hides."""
+
+import json
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def post(server, path, **body):
+    response = server.http.post(path, json=body)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def events(server, path, **body):
+    response = server.http.post(path, json=body | {"stream": True})
+    assert response.headers["content-type"].startswith("text/event-stream"), response.text
+    *lines, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+
+def joined(chunks):
+    """The choices of a stream, put together as a client would."""
+    choices = {}
+    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        so_far = choices.get(choice["index"])
+        assert not so_far or so_far["finish_reason"] is None
+        choices[choice["index"]] = _join(so_far, choice)
+    return [
+        {"message" if k == "delta" else k: v for k, v in choices[i].items()}
+        for i in sorted(choices)
+    ]
+
+
+def _join(old, new):
+    if isinstance(old, dict):
+        return old | {key: _join(old.get(key), value) for key, value in new.items()}
+    return old + new if isinstance(old, str | list) else new

@@ -1,0 +1,188 @@
+"""Drives the real scheduler and cache against a pretend runner, under faults drawn from one seed.
+
+A pretend KV slot holds a hash of its sequence's salt and of every token up to it. The runner reads
+each slot that real attention would, and insists on what that sequence should find there.
+"""
+
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+from samebit import SamplingParams
+from samebit.cache.keys import root_key
+from samebit.cache.pool import BlockPool
+from samebit.sampling.draw import Draw, DrawRule, Pick
+from samebit.scheduler.scheduler import Scheduler, SchedulerLimits
+from samebit.scheduler.sequence import Finish, Sequence
+from samebit.step import ChunkResult, StepResult
+
+TOKENS = 5  # so few that sequences often share what they generate
+STOP = 0
+
+
+@dataclass
+class StopAtZero:
+    enabled: bool
+
+    def accept(self, token_id):
+        return Finish("stop") if self.enabled and token_id == STOP else None
+
+
+def make_sequence(number, prompt, max_tokens, *, salt=None, seed=0, scored=False, stops=False):
+    return Sequence(
+        id=number,
+        prompt_ids=tuple(prompt),
+        root_key=root_key("model", salt),
+        max_tokens=max_tokens,
+        draws=DrawRule(SamplingParams(), seed, 0, prompt, set()),
+        stop_checker=StopAtZero(stops),
+        prompt_top_count=0 if scored else None,
+    )
+
+
+def states(salt, tokens):
+    """What each position's slot should hold."""
+    result, state = [], len(salt or "")
+    for token in tokens:
+        result.append(state := hash((state, token)))
+    return result
+
+
+def next_token(state, seed, position):
+    return hash((state, seed, position)) // 7 % TOKENS
+
+
+@dataclass
+class Client:
+    """A sequence, and what it would get if it ran alone."""
+
+    sequence: Sequence
+    tokens: list
+    states: list
+    output: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.random = draw = random.Random(seed)
+        block_size, blocks = draw.choice([1, 2, 3, 4, 8]), draw.randint(3, 14)
+        limits = SchedulerLimits(
+            block_size, draw.randint(1, 8), draw.randint(1, 30), draw.random() < 0.85
+        )
+        self.scheduler = Scheduler(limits, BlockPool(blocks))
+        self.longest = block_size * blocks
+        self.stems = [[draw.randrange(TOKENS) for _ in range(self.longest)] for _ in range(2)]
+        self.memory = {}
+        self.clients = {}
+        self.seen = Counter()
+
+    def run(self, requests=25):
+        arrivals = list(range(requests))
+        for _ in range(20_000):
+            while arrivals and self.random.random() < 0.5:
+                self.arrive(arrivals.pop())
+            self.meddle()
+            if self.scheduler.has_work:
+                self.step()
+            elif not arrivals:
+                break
+            self.scheduler.check_invariants()
+        assert not self.clients, "some sequences never finished"
+        assert self.scheduler.pool.held == 0
+        self.seen["preemption"] = self.scheduler.counts.preemptions
+        self.seen["cache hit"] = self.scheduler.counts.cache_hit_tokens
+        return self.seen
+
+    def arrive(self, number):
+        draw = self.random
+        prompt = draw.choice(self.stems)[: draw.randint(1, self.longest - 1)]
+        if draw.random() < 0.4:
+            prompt[draw.randrange(len(prompt))] = draw.randrange(TOKENS)
+        max_tokens = draw.randint(0, self.longest - len(prompt))
+        salt, seed, stops = (
+            draw.choice([None, None, None, "s"]),
+            draw.randrange(2),
+            draw.random() < 0.3,
+        )
+        tokens = list(prompt)
+        for position in range(max_tokens):
+            tokens.append(next_token(states(salt, tokens)[-1], seed, position))
+            if stops and tokens[-1] == STOP:
+                break
+        sequence = make_sequence(
+            number,
+            prompt,
+            max_tokens,
+            salt=salt,
+            seed=seed,
+            scored=draw.random() < 0.2,
+            stops=stops,
+        )
+        self.stems.append(tokens)  # a later prompt may continue this one, as a chat does
+        self.clients[number] = Client(sequence, tokens, states(salt, tokens))
+        self.scheduler.add(sequence)
+
+    def meddle(self):
+        if self.clients and self.random.random() < 0.04:
+            client = self.clients.pop(self.random.choice(list(self.clients)))
+            self.seen[
+                "abort while running" if client.sequence.blocks else "abort while waiting"
+            ] += 1
+            self.scheduler.remove(client.sequence)
+        if self.random.random() < 0.01:
+            self.seen["reset"] += 1
+            self.scheduler.pool.forget()
+
+    def step(self):
+        plan, limits = self.scheduler.schedule(), self.scheduler.limits
+        sizes = [len(chunk.input.token_ids) for chunk in plan.chunks]
+        assert sizes and min(sizes) > 0 and sum(sizes) <= limits.max_step_tokens
+        failing = {chunk.sequence_id for chunk in plan.chunks if self.random.random() < 0.005}
+        written = [self.slot(c, p) for c in plan.chunks for p in range(c.input.start, c.input.end)]
+        assert len(set(written)) == len(written), "two rows write one slot"
+        for chunk in plan.chunks:
+            self.write(chunk, garbage=chunk.sequence_id in failing)
+        results = [
+            ChunkResult(error="fault") if c.sequence_id in failing else self.read(c)
+            for c in plan.chunks
+        ]
+        for progress in self.scheduler.commit(plan, StepResult(tuple(results))):
+            self.receive(progress)
+
+    def slot(self, chunk, position):
+        index, offset = divmod(position, self.scheduler.limits.block_size)
+        assert 0 <= chunk.blocks[index] < self.scheduler.pool.capacity
+        return chunk.blocks[index], offset
+
+    def write(self, chunk, garbage):
+        client, (start, end) = self.clients[chunk.sequence_id], (chunk.input.start, chunk.input.end)
+        assert list(chunk.input.token_ids) == client.tokens[start:end]
+        for position in range(start, end):
+            self.memory[self.slot(chunk, position)] = None if garbage else client.states[position]
+
+    def read(self, chunk):
+        found = [self.memory.get(self.slot(chunk, p)) for p in range(chunk.input.end)]
+        assert found == self.clients[chunk.sequence_id].states[: chunk.input.end], "a wrong KV read"
+        picks = []
+        for row, token, _ in chunk.queries:
+            assert 0 <= row < len(chunk.input.token_ids)
+            state = found[chunk.input.start + row]
+            drawn = (
+                next_token(state, token.seed, token.position) if isinstance(token, Draw) else token
+            )
+            picks.append(Pick(drawn, logprob=state))
+        return ChunkResult(tuple(picks))
+
+    def receive(self, progress):
+        client = self.clients[progress.sequence.id]
+        client.output += [pick.token_id for pick in progress.picks]
+        client.scores += [(pick.token_id, pick.logprob) for pick in progress.prompt_picks]
+        if progress.finish:
+            length = len(client.sequence.prompt_ids)
+            assert client.output == client.tokens[length:]
+            scores = list(zip(client.tokens[1:length], client.states, strict=False))
+            assert client.scores == (scores if client.sequence.prompt_top_count == 0 else [])
+        if progress.finish or progress.error:
+            self.seen[progress.error or progress.finish.reason] += 1
+            del self.clients[progress.sequence.id]
