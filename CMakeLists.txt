@@ -22,11 +22,13 @@ target_compile_options(samebit_options INTERFACE
 target_include_directories(samebit_options INTERFACE csrc)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  csrc/adapter.cpp
   csrc/batch.cpp
   csrc/bindings.cpp
   csrc/device.cpp
   csrc/pages.cpp
   csrc/program.cpp
+  csrc/rotary.cpp
   csrc/sampler.cpp
   csrc/tensors.cpp
   csrc/thread_pool.cpp)

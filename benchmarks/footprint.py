@@ -65,7 +65,9 @@ def main(model: str = DEFAULT_MODEL, rounds: str = "5") -> None:
     folder = ModelSource(model).folder
     config = read_settings(folder, {}).config
     weights = sum(tensor.size_bytes for tensor in read_checkpoint(folder).values())
-    slot = open_cpu_backend().kv_slot_bytes(KVShape(config.num_key_value_heads, config.head_dim))
+    slot = open_cpu_backend().kv_slot_bytes(
+        KVShape(config.num_key_value_heads, config.head_dim), "float16"
+    )
     kv = slot * config.num_hidden_layers * (PROMPT_TOKENS + OUTPUT_TOKENS)
     print(f"{model}, {rounds} starts")
     print(f"/health after {median(seconds):.2f} s (median), {max(seconds):.2f} s (slowest)")

@@ -35,22 +35,47 @@ std::vector<SlotRun> runs_of(const std::vector<int>& slots) {
 
 }  // namespace
 
-Batch::Batch(const std::vector<ChunkInput>& inputs, int block_size) {
+Batch::Batch(const std::vector<ChunkInput>& inputs, int block_size, int width) {
   require(!inputs.empty(), "a batch needs a chunk");
   require(block_size > 0, "block_size must be positive");
-  for (const auto& [start, ids, blocks] : inputs) {
+  for (const ChunkInput& input : inputs) {
+    const int start = input.start;
+    const std::vector<int>& ids = input.token_ids;
     require(start >= 0 && !ids.empty(), "a chunk needs a position and a token");
-    const auto& slots = slots_.emplace_back(slots_of(blocks, block_size, start + ids.size()));
+    const auto& slots = slots_.emplace_back(slots_of(input.blocks, block_size, start + ids.size()));
     const auto& runs = runs_.emplace_back(runs_of(slots));
     const int count = static_cast<int>(ids.size());
     chunks.push_back(
         {rows(), count, start, slots.data(), runs.data(), static_cast<int>(runs.size())});
+    note_embeddings(input, width);
+    note_adapter(input);
+    longest = std::max(longest, start + count);
     token_ids.insert(token_ids.end(), ids.begin(), ids.end());
     row_slots.insert(row_slots.end(), slots.begin() + start, slots.end());
     for (int i = 0; i < count; ++i) positions.push_back(start + i);
     highest_slot = std::max(highest_slot, *std::max_element(slots.begin(), slots.end()));
   }
   row_finite.assign(token_ids.size(), true);
+}
+
+void Batch::note_embeddings(const ChunkInput& input, int width) {
+  const size_t row_bytes = width * sizeof(float);
+  for (const auto& [position, data] : input.embeddings) {
+    require(row_bytes > 0 && data.size() % row_bytes == 0,
+            "supplied embeddings have the wrong width");
+    require(position >= input.start &&
+                position - input.start + data.size() / row_bytes <= input.token_ids.size(),
+            "supplied embeddings lie outside their chunk");
+    embeddings.push_back({rows() + position - input.start, data});
+  }
+}
+
+void Batch::note_adapter(const ChunkInput& input) {
+  if (!input.adapter) return;
+  const bool continues = !adapted.empty() && adapted.back().adapter == input.adapter &&
+                         adapted.back().first + adapted.back().count == rows();
+  if (!continues) adapted.push_back({rows(), 0, input.adapter});
+  adapted.back().count += static_cast<int>(input.token_ids.size());
 }
 
 }  // namespace samebit

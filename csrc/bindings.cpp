@@ -23,6 +23,8 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 template <class Element>
 using FlatArray = nb::ndarray<const Element, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
+using WritableBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
 template <class Value>
 void read(nb::handle object, const char* name, Value& value) {
   value = nb::cast<Value>(object.attr(name));
@@ -65,14 +67,40 @@ std::vector<std::optional<Pick>> pick(Device& device, const Matrix& head, const 
   return pick_tokens(device, head, hidden, queries);
 }
 
+using PythonChunk =
+    std::tuple<int, std::vector<int>, std::vector<int>, std::vector<std::pair<int, nb::bytes>>,
+               std::optional<std::shared_ptr<Adapter>>>;
+
+std::span<const std::byte> span_of(const nb::bytes& bytes) {
+  return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
+}
+
+std::vector<int> run(Program& program, std::vector<PythonChunk> given, int block_size) {
+  std::vector<ChunkInput> chunks;
+  for (auto& [start, token_ids, blocks, embeddings, adapter] : given) {
+    chunks.push_back(
+        {start, std::move(token_ids), std::move(blocks), {}, adapter ? adapter->get() : nullptr});
+    for (const auto& [position, data] : embeddings)
+      chunks.back().embeddings.push_back({position, span_of(data)});
+  }
+  const nb::gil_scoped_release released;
+  return program.run(chunks, block_size);
+}
+
 void bind_tensors(nb::module_& module) {
   nb::enum_<WeightType>(module, "WeightType")
       .value("bfloat16", WeightType::kBf16)
       .value("float16", WeightType::kF16)
-      .value("float32", WeightType::kF32);
+      .value("float32", WeightType::kF32)
+      .value("fp8", WeightType::kFp8);
+
+  nb::enum_<CacheType>(module, "CacheType")
+      .value("float16", CacheType::kF16)
+      .value("fp8", CacheType::kFp8);
 
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<const Device&, WeightType, int, int>())
+      .def(nb::init<const Device&, WeightType, int, int, std::optional<int>>(), "device"_a,
+           "type"_a, "outputs"_a, "inputs"_a, "group"_a.none())
       .def_prop_ro("outputs", &Matrix::outputs)
       .def_prop_ro("inputs", &Matrix::inputs)
       .def(
@@ -80,7 +108,21 @@ void bind_tensors(nb::module_& module) {
           [](Matrix& self, int first_output, const FlatArray<uint8_t>& rows) {
             self.fill(first_output, std::as_bytes(std::span(rows.data(), rows.size())));
           },
+          WithoutGil())
+      .def(
+          "fill_scales",
+          [](Matrix& self, int first_output, const FlatArray<float>& rows) {
+            self.fill_scales(first_output, {rows.data(), rows.size()});
+          },
+          WithoutGil())
+      .def(
+          "fill_quantized",
+          [](Matrix& self, int first_output, const FlatArray<float>& rows) {
+            self.fill_quantized(first_output, {rows.data(), rows.size()});
+          },
           WithoutGil());
+
+  nb::class_<Adapter>(module, "Adapter").def(nb::init<>()).def("add", &Adapter::add);
 
   nb::class_<Buffer>(module, "Buffer")
       .def(nb::init<int, int>())
@@ -93,7 +135,16 @@ void bind_tensors(nb::module_& module) {
           nb::rv_policy::reference_internal);
 
   nb::class_<KVLayer>(module, "KVLayer")
-      .def(nb::init<int, int, int>())
+      .def(nb::init<CacheType, int, int, int>())
+      .def_prop_ro("type", [](const KVLayer& self) { return self.layout().type; })
+      .def("save",
+           [](const KVLayer& self, int first_slot, const WritableBytes& out) {
+             self.save(first_slot, std::as_writable_bytes(std::span(out.data(), out.size())));
+           })
+      .def("restore",
+           [](KVLayer& self, int first_slot, const FlatArray<uint8_t>& saved) {
+             self.restore(first_slot, std::as_bytes(std::span(saved.data(), saved.size())));
+           })
       .def_static("bytes_per_slot", &KVLayer::bytes_per_slot)
       .def(
           "view",
@@ -104,6 +155,8 @@ void bind_tensors(nb::module_& module) {
 }
 
 void bind_program(nb::module_& module) {
+  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<double>, double>());
+
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>, int>())
       .def("embed", &Program::embed)
@@ -114,8 +167,8 @@ void bind_program(nb::module_& module) {
       .def("rotations", &Program::rotations)
       .def("rope", &Program::rope)
       .def("attention", &Program::attention, "queries"_a, "keys"_a, "values"_a, "cache"_a,
-           "window"_a.none(), "out"_a)
-      .def("run", &Program::run, WithoutGil());
+           "window"_a.none(), "key_bias"_a.none(), "out"_a)
+      .def("run", &run);
 }
 
 }  // namespace

@@ -24,12 +24,12 @@ class Device {
     explicit Turn(Device& device)
         : kernels(device.kernels),
           pool(device.pool_),
-          logits(device.logits_),
+          workspace(device.workspace_),
           lock_(device.mutex_) {}
 
     const KernelSet& kernels;
     ThreadPool& pool;
-    Pages& logits;
+    Pages& workspace;  // for what lives through several kernels of one op
 
    private:
     const std::lock_guard<std::mutex> lock_;
@@ -44,7 +44,7 @@ class Device {
 
  private:
   ThreadPool pool_;
-  Pages logits_;
+  Pages workspace_;
   std::mutex mutex_;
 };
 

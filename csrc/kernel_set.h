@@ -22,7 +22,11 @@ struct Rows {
   int width;
 };
 
-enum class WeightType { kBf16, kF16, kF32 };
+enum class WeightType { kBf16, kF16, kF32, kFp8 };
+enum class CacheType { kF16, kFp8 };
+
+// FP8 numbers widen to their value over this, so their stored scales are larger by as much.
+constexpr float kFp8Factor = 256.0f;
 
 // A weight matrix as [panel][input][KernelSet::panel_width outputs], zero past the last output.
 struct PackedMatrix {
@@ -30,6 +34,9 @@ struct PackedMatrix {
   WeightType type;
   int outputs;
   int inputs;
+  float* scales;  // [panel][groups][panel_width]
+  int group;      // how many inputs share a scale
+  int groups;     // none, unless the type is FP8
 };
 
 // One of the products that share an input.
@@ -42,12 +49,14 @@ struct Projection {
 // One layer of the KV cache is [tile][head] records. A tile is 16 consecutive slots, and a record:
 //
 //   float     key_scales[16], value_scales[16]
-//   uint16_t  keys[head_dim][16]        so that scores vectorise across positions
-//   uint16_t  values[16][value_width]   so that outputs vectorise across channels
+//   Element   keys[head_dim][16]        so that scores vectorise across positions
+//   Element   values[16][value_width]   so that outputs vectorise across channels
 constexpr int kTileSlots = 16;
+constexpr int kLargestHeadDim = 1024;
 
 struct KVLayout {
   std::byte* data;
+  CacheType type;
   int heads;
   int head_dim;
   int value_width;  // head_dim, rounded up to whole vectors
@@ -71,17 +80,25 @@ struct ChunkView {
   int run_count;
 };
 
+// A bias that the keys had before RoPE. It is kept out of the cache, and put back into the scores.
+struct KeyBias {
+  const float* values;     // [heads][head_dim], or null
+  const float* rotations;  // as Rotary::table gives them
+};
+
 struct AttentionArgs {
   Rows queries;
   Rows keys;
   Rows values;
   float* out;  // shaped as the queries
   KVLayout cache;
+  KeyBias key_bias;
   int window;  // how many positions a row sees, its own included
   const ChunkView* chunks;
   int chunk_count;
-  const int* row_slots;  // [rows]
-  uint8_t* row_finite;   // [rows], cleared where a key or value is not finite
+  const int* row_positions;  // [rows]
+  const int* row_slots;      // [rows]
+  uint8_t* row_finite;       // [rows], cleared where a key or value is not finite
 };
 
 // What the sampler's noise depends on, beside the token id.
@@ -97,10 +114,13 @@ struct KernelSet {
 
   // Copies `count` rows of a row-major matrix into `matrix`, from output `first` on.
   void (*pack)(const PackedMatrix& matrix, int first, int count, const std::byte* source);
+  // Rounds a finite row to FP8, and returns its scale.
+  float (*quantize_fp8)(const float* x, int count, uint8_t* out);
   void (*embed)(ThreadPool&, const PackedMatrix& table, const int* token_ids, Rows out);
   void (*linear)(ThreadPool&, Rows x, const Projection* projections, int count);
   void (*rms_norm)(ThreadPool&, Rows x, const float* weight, float epsilon, float* out);
-  void (*add)(ThreadPool&, Rows a, const float* b, float* out);
+  // out = fma(scale, b, a). `out` may be `a`.
+  void (*add)(ThreadPool&, Rows a, const float* b, float scale, float* out);
   void (*swiglu)(ThreadPool&, Rows gate, const float* up, float* out);
   // `rotations` is [rows][head_dim]: each row's cosines, then its sines.
   void (*rope)(ThreadPool&, Rows x, Rows rotations, float* out);

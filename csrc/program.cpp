@@ -1,9 +1,9 @@
 #include "program.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "require.h"
-#include "scalar_math.h"
 
 namespace samebit {
 
@@ -17,11 +17,15 @@ void Program::expect(const BufferPtr& buffer, int width) const {
 
 void Program::embed(MatrixPtr table, BufferPtr out) {
   const PackedMatrix& packed = table->packed_for(device_->kernels);
+  require(packed.groups == 0, "an embedding table cannot be FP8");
   expect(out, packed.inputs);
+  input_width_ = input_width_ ? std::min(input_width_, packed.inputs) : packed.inputs;
   vocabulary_ = std::min(vocabulary_, packed.outputs);
   ops_.push_back([=](const Turn& turn, Batch& batch) {
     turn.kernels.embed(turn.pool, table->packed_for(turn.kernels), batch.token_ids.data(),
                        out->rows(batch.rows()));
+    for (const auto& [row, data] : batch.embeddings)
+      std::memcpy(out->data() + size_t(row) * out->width, data.data(), data.size());
   });
 }
 
@@ -40,10 +44,17 @@ void Program::linear(BufferPtr x, std::vector<MatrixPtr> weights, std::vector<Bi
     require(!bias || bias->size() == size_t(packed.outputs), "a bias has the wrong length");
     projections.push_back({packed, bias ? bias->data() : nullptr, outs[i]->data()});
   }
-  ops_.push_back([x, projections, owners = std::tuple(weights, kept_biases, outs)](const Turn& turn,
-                                                                                   Batch& batch) {
+  ops_.push_back([x, projections, weights, owners = std::pair(kept_biases, outs)](const Turn& turn,
+                                                                                  Batch& batch) {
     turn.kernels.linear(turn.pool, x->rows(batch.rows()), projections.data(),
                         static_cast<int>(projections.size()));
+    for (const auto& [first, count, adapter] : batch.adapted) {
+      const Rows rows{x->data() + size_t(first) * x->width, count, x->width};
+      for (size_t i = 0; i < weights.size(); ++i) {
+        adapter->apply(turn, *weights[i], rows,
+                       projections[i].out + size_t(first) * weights[i]->outputs());
+      }
+    }
   });
 }
 
@@ -62,7 +73,7 @@ void Program::rms_norm(BufferPtr x, std::vector<float> weight, double epsilon, B
 void Program::add(BufferPtr a, BufferPtr b, BufferPtr out) {
   for (const BufferPtr& buffer : {a, b, out}) expect(buffer, out->width);
   ops_.push_back([=](const Turn& turn, Batch& batch) {
-    turn.kernels.add(turn.pool, a->rows(batch.rows()), b->data(), out->data());
+    turn.kernels.add(turn.pool, a->rows(batch.rows()), b->data(), 1.0f, out->data());
   });
 }
 
@@ -73,18 +84,11 @@ void Program::swiglu(BufferPtr gate, BufferPtr up, BufferPtr out) {
   });
 }
 
-void Program::rotations(std::vector<double> turns, double magnitude, BufferPtr out) {
-  expect(out, 2 * static_cast<int>(turns.size()));
-  for (const double rate : turns)
-    require(rate >= 0.0 && rate <= 0x1p20, "a RoPE frequency is out of range");
+void Program::rotations(std::shared_ptr<Rotary> rotary, BufferPtr out) {
+  expect(out, rotary->head_dim());
   ops_.push_back([=](const Turn& turn, Batch& batch) {
     turn.pool.run(batch.rows(), 0, [&](int row, std::byte*) {
-      float* rotation = out->data() + size_t(row) * out->width;
-      for (size_t i = 0; i < turns.size(); ++i) {
-        const CosSin angle = cos_sin(batch.positions[row] * turns[i]);
-        rotation[i] = static_cast<float>(angle.cos * magnitude);
-        rotation[turns.size() + i] = static_cast<float>(angle.sin * magnitude);
-      }
+      rotary->write(batch.positions[row], out->data() + size_t(row) * out->width, 1);
     });
   });
 }
@@ -101,31 +105,40 @@ void Program::rope(BufferPtr x, BufferPtr rotations, BufferPtr out) {
 }
 
 void Program::attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
-                        std::shared_ptr<KVLayer> cache, std::optional<int> window, BufferPtr out) {
+                        std::shared_ptr<KVLayer> cache, std::optional<int> window,
+                        RotatedBias key_bias, BufferPtr out) {
   const int kv_width = cache->layout().heads * cache->layout().head_dim;
   require(queries->width % kv_width == 0, "query heads must be a multiple of KV heads");
   require(window.value_or(1) > 0, "a window must be positive");
   for (const BufferPtr& buffer : {keys, values}) expect(buffer, kv_width);
   for (const BufferPtr& buffer : {queries, out}) expect(buffer, queries->width);
+  require(!key_bias || (key_bias->first.size() == size_t(kv_width) && key_bias->second &&
+                        key_bias->second->head_dim() == cache->layout().head_dim),
+          "a key bias does not fit the keys");
   slots_ = std::min(slots_, cache->slots);
   ops_.push_back([=](const Turn& turn, Batch& batch) {
-    turn.kernels.attention(turn.pool, {
-                                          .queries = queries->rows(batch.rows()),
-                                          .keys = keys->rows(batch.rows()),
-                                          .values = values->rows(batch.rows()),
-                                          .out = out->data(),
-                                          .cache = cache->layout(),
-                                          .window = window.value_or(INT_MAX),
-                                          .chunks = batch.chunks.data(),
-                                          .chunk_count = static_cast<int>(batch.chunks.size()),
-                                          .row_slots = batch.row_slots.data(),
-                                          .row_finite = batch.row_finite.data(),
-                                      });
+    KeyBias bias{};
+    if (key_bias) bias = {key_bias->first.data(), key_bias->second->table(batch.longest)};
+    const AttentionArgs args{
+        .queries = queries->rows(batch.rows()),
+        .keys = keys->rows(batch.rows()),
+        .values = values->rows(batch.rows()),
+        .out = out->data(),
+        .cache = cache->layout(),
+        .key_bias = bias,
+        .window = window.value_or(INT_MAX),
+        .chunks = batch.chunks.data(),
+        .chunk_count = static_cast<int>(batch.chunks.size()),
+        .row_positions = batch.positions.data(),
+        .row_slots = batch.row_slots.data(),
+        .row_finite = batch.row_finite.data(),
+    };
+    turn.kernels.attention(turn.pool, args);
   });
 }
 
 std::vector<int> Program::run(const std::vector<ChunkInput>& chunks, int block_size) {
-  Batch batch(chunks, block_size);
+  Batch batch(chunks, block_size, input_width_);
   require(batch.rows() <= capacity_, "the batch has more rows than the program");
   require(batch.highest_slot < slots_, "a block lies outside the cache");
   for (const int id : batch.token_ids)

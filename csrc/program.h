@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "batch.h"
+#include "rotary.h"
 #include "tensors.h"
 
 namespace samebit {
@@ -18,6 +19,7 @@ class Program {
   using BufferPtr = std::shared_ptr<Buffer>;
   using MatrixPtr = std::shared_ptr<Matrix>;
   using Bias = std::optional<std::vector<float>>;
+  using RotatedBias = std::optional<std::pair<std::vector<float>, std::shared_ptr<Rotary>>>;
 
   Program(std::shared_ptr<Device> device, int capacity);
 
@@ -28,11 +30,12 @@ class Program {
   void rms_norm(BufferPtr x, std::vector<float> weight, double epsilon, BufferPtr out);
   void add(BufferPtr a, BufferPtr b, BufferPtr out);
   void swiglu(BufferPtr gate, BufferPtr up, BufferPtr out);
-  // Each row's cosines and sines, times `magnitude`. `turns` is each pair's turns per position.
-  void rotations(std::vector<double> turns, double magnitude, BufferPtr out);
+  void rotations(std::shared_ptr<Rotary> rotary, BufferPtr out);
   void rope(BufferPtr x, BufferPtr rotations, BufferPtr out);
+  // `key_bias`, with the RoPE that turned it, is kept out of the cache.
   void attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
-                 std::shared_ptr<KVLayer> cache, std::optional<int> window, BufferPtr out);
+                 std::shared_ptr<KVLayer> cache, std::optional<int> window, RotatedBias key_bias,
+                 BufferPtr out);
 
   // Returns the rows whose keys or values were not finite.
   std::vector<int> run(const std::vector<ChunkInput>& chunks, int block_size);
@@ -44,6 +47,7 @@ class Program {
 
   std::shared_ptr<Device> device_;
   int capacity_;
+  int input_width_ = 0;
   int vocabulary_ = INT_MAX, slots_ = INT_MAX;  // the tightest bounds among the ops
   std::vector<std::function<void(const Turn&, Batch&)>> ops_;
 };

@@ -267,7 +267,7 @@ std::vector<std::optional<Pick>> pick_tokens(Device& device, const Matrix& head,
 
   const Device::Turn turn(device);
   auto* inputs = reinterpret_cast<float*>(
-      turn.logits.reserve(size_t(width + vocabulary) * kRowsAtOnce * sizeof(float)));
+      turn.workspace.reserve(size_t(width + vocabulary) * kRowsAtOnce * sizeof(float)));
   float* logits = inputs + size_t(width) * kRowsAtOnce;
   for (size_t first = 0; first < queries.size(); first += kRowsAtOnce) {
     const int rows = static_cast<int>(std::min<size_t>(kRowsAtOnce, queries.size() - first));

@@ -34,7 +34,7 @@ def test_every_request_field_is_documented():
     text = page("sampling.md") + page("http.md") + page("python.md")
     fields = {*ChatBody.model_fields, *CompletionBody.model_fields}
     fields |= {field.name for field in dataclasses.fields(SamplingParams)}
-    assert {name for name in fields if f"{name}`" not in text} == set()
+    assert {name for name in fields if not re.search(rf"[`.]{name}`", text)} == set()
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

@@ -18,17 +18,24 @@ constexpr int kRunVectors = kTileSlots / kLanes;
 constexpr int kTileRuns = kTileVectors / kRunVectors;
 
 // Up to kTaskQueries consecutive queries of one chunk and KV head.
+template <class Format>
 class AttentionTask {
+  using Element = typename Format::Element;
+
  public:
   static size_t scratch_bytes(const KVLayout& cache, int most_visible) {
     const size_t stride = score_stride(most_visible + kTaskQueries + kSegment);
     return (2 * kTaskQueries * cache.value_width + (kTaskQueries + 1) * stride) * sizeof(float) +
-           stride * sizeof(uint16_t*);
+           stride * sizeof(Element*);
   }
 
   AttentionTask(const AttentionArgs& args, const ChunkView& chunk, int head, int first_query,
                 std::byte* scratch)
-      : args_(args), chunk_(chunk), cache_(args.cache, head), width_(args.cache.value_width) {
+      : args_(args),
+        chunk_(chunk),
+        cache_(args.cache, head),
+        head_(head),
+        width_(args.cache.value_width) {
     const int group = args.queries.width / args.keys.width;
     count_ = min(kTaskQueries, chunk.rows * group - first_query);
     base_ = round_down(max(0, chunk.start + first_query / group + 1 - args.window), kSegment);
@@ -44,7 +51,7 @@ class AttentionTask {
     totals_ = queries_ + kTaskQueries * width_;
     scores_ = totals_ + kTaskQueries * width_;
     value_scales_ = scores_ + count_ * stride_;
-    values_ = reinterpret_cast<const uint16_t**>(value_scales_ + stride_);
+    values_ = reinterpret_cast<const Element**>(value_scales_ + stride_);
   }
 
   void run() {
@@ -55,6 +62,7 @@ class AttentionTask {
         queries_[q * width_ + i] = args_.queries.data[offsets_[q] + i] * scale;
     }
     score_keys();
+    if (args_.key_bias.values) restore_key_bias();
     float denominators[kTaskQueries];
     for (int q = 0; q < count_; ++q) denominators[q] = weigh(q);
     sum_values();
@@ -85,7 +93,7 @@ class AttentionTask {
   // Scores whole tiles of slots and keeps the runs' own lanes. The others may hold anything.
   template <int Queries>
   [[gnu::noinline]] void score_tile(int first, const SlotRun* runs, int run_count, int runs_left) {
-    const uint16_t *keys[kTileRuns], *next_keys[kTileRuns];
+    const Element *keys[kTileRuns], *next_keys[kTileRuns];
     const float* scales[kTileRuns];
     for (int t = 0; t < kTileRuns; ++t) {
       const int slot = round_down(runs[min(t, run_count - 1)].slot, kTileSlots);
@@ -94,16 +102,16 @@ class AttentionTask {
       next_keys[t] = cache_.key(runs[min(t + kTileRuns, runs_left - 1)].slot);
     }
     Chains<Queries, kTileVectors> chains;
-    chains.extend(
-        queries_ + first * width_, width_, 0, args_.cache.head_dim,
-        [&](int i, Vec* out) SAMEBIT_INLINE {
-          SAMEBIT_UNROLL
-          for (int v = 0; v < kTileVectors; ++v) {
-            if (v % kRunVectors == 0)
-              __builtin_prefetch(next_keys[v / kRunVectors] + i * kTileSlots);
-            out[v] = load_f16(keys[v / kRunVectors] + i * kTileSlots + v % kRunVectors * kLanes);
-          }
-        });
+    chains.extend(queries_ + first * width_, width_, 0, args_.cache.head_dim,
+                  [&](int i, Vec* out) SAMEBIT_INLINE {
+                    SAMEBIT_UNROLL
+                    for (int v = 0; v < kTileVectors; ++v) {
+                      if (v % kRunVectors == 0)
+                        __builtin_prefetch(next_keys[v / kRunVectors] + i * kTileSlots);
+                      out[v] = Format::widen(keys[v / kRunVectors] + i * kTileSlots +
+                                             v % kRunVectors * kLanes);
+                    }
+                  });
     alignas(64) float tile[Queries][kTileRuns * kTileSlots];
     chains.each([&](int q, int v) SAMEBIT_INLINE {
       store(tile[q] + v * kLanes,
@@ -150,6 +158,48 @@ class AttentionTask {
     for (int i = begins_[0]; i <= last; ++i) values_[i] = cache_.value(chunk_.slots[base_ + i]);
   }
 
+  // Adds each query's product with the rotated bias, which is a sum over the position's cosines and
+  // sines. Their coefficients take the place of the queries, which have done their work.
+  void restore_key_bias() {
+    const int head_dim = args_.cache.head_dim, half = head_dim / 2;
+    const float* bias = args_.key_bias.values + head_ * head_dim;
+    for (float* query = queries_; query < queries_ + count_ * width_; query += width_) {
+      for (int i = 0; i < half; ++i) {
+        const float a = query[i], b = query[half + i];
+        query[i] = a * bias[i] + b * bias[half + i];
+        query[half + i] = b * bias[i] - a * bias[half + i];
+      }
+    }
+    const int end = round_up(ends_[count_ - 1], kTileSlots);
+    for (int at = round_down(begins_[0], kTileSlots); at < end; at += kTileVectors * kLanes) {
+      for (int q = 0; q < count_; q += kTileQueries) {
+        with_constant<kTileQueries>(count_ - q,
+                                    [&]<int Queries> { bias_tile<Queries>(q, at, end); });
+      }
+    }
+  }
+
+  template <int Queries>
+  [[gnu::noinline]] void bias_tile(int first, int at, int end) {
+    const int head_dim = args_.cache.head_dim;
+    const float* rotations[kTileVectors];
+    for (int v = 0; v < kTileVectors; ++v) {
+      rotations[v] =
+          rotation_at(args_.key_bias, head_dim, base_ + min(at + v * kLanes, end - kLanes));
+    }
+    Chains<Queries, kTileVectors> chains;
+    chains.extend(queries_ + first * width_, width_, 0, head_dim,
+                  [&](int i, Vec* out) SAMEBIT_INLINE {
+                    SAMEBIT_UNROLL
+                    for (int v = 0; v < kTileVectors; ++v)
+                      out[v] = load(rotations[v] + i * kTileSlots);
+                  });
+    chains.each([&](int q, int v) SAMEBIT_INLINE {
+      float* scores = scores_ + (first + q) * stride_ + at + v * kLanes;
+      if (at + v * kLanes < end) store(scores, load(scores) + chains.sums[q][v]);
+    });
+  }
+
   // Turns a query's scores into exp(score - maximum) * value scale. Returns the sum of the exps.
   float weigh(int q) {
     float* scores = scores_ + q * stride_;
@@ -170,11 +220,11 @@ class AttentionTask {
     const int *begins = begins_ + first, *ends = ends_ + first;
     const int last = ends_[count_ - 1] - 1;
     const auto fetch = [&](int i, Vec* out) SAMEBIT_INLINE {
-      const uint16_t* ahead = values_[min(i + kTileSlots, last)] + channel;
+      const Element* ahead = values_[min(i + kTileSlots, last)] + channel;
       SAMEBIT_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        if (v * kLanes % 32 == 0) __builtin_prefetch(ahead + v * kLanes);
-        out[v] = load_f16(values_[i] + channel + v * kLanes);
+        if (v * kLanes * sizeof(Element) % 64 == 0) __builtin_prefetch(ahead + v * kLanes);
+        out[v] = Format::widen(values_[i] + channel + v * kLanes);
       }
     };
     // A position that a query may not see is skipped, not weighted by zero: 0 * NaN is NaN.
@@ -212,22 +262,24 @@ class AttentionTask {
 
   const AttentionArgs& args_;
   const ChunkView& chunk_;
-  const HeadCache cache_;
+  const HeadCache<Element> cache_;
+  const int head_;
   const int width_;
   int count_;
   int base_;  // positions below count from here: the start of the first segment that is visible
   int begins_[kTaskQueries], ends_[kTaskQueries];  // the positions that each query sees
   size_t offsets_[kTaskQueries];                   // where each query lies in the input and output
   size_t stride_;
-  float* queries_;           // [count_][width_], scaled
-  float* totals_;            // [count_][width_]
-  float* scores_;            // [count_][stride_]
-  float* value_scales_;      // [stride_]
-  const uint16_t** values_;  // [stride_]
+  float* queries_;          // [count_][width_], scaled
+  float* totals_;           // [count_][width_]
+  float* scores_;           // [count_][stride_]
+  float* value_scales_;     // [stride_]
+  const Element** values_;  // [stride_]
 };
 
-inline void attention(ThreadPool& pool, const AttentionArgs& args) {
-  write_cache(pool, args);
+template <class Format>
+void attend(ThreadPool& pool, const AttentionArgs& args) {
+  using Task = AttentionTask<Format>;
 
   struct Part {
     int chunk, first_query;
@@ -241,13 +293,19 @@ inline void attention(ThreadPool& pool, const AttentionArgs& args) {
     most_visible = max(most_visible, min(args.window, chunk.start + chunk.rows));
     for (int q = 0; q < chunk.rows * group; q += kTaskQueries) parts[part_count++] = {c, q};
   }
-  pool.run(args.cache.heads * part_count, AttentionTask::scratch_bytes(args.cache, most_visible),
-           [&](int index, std::byte* scratch) {
-             const Part& part = parts[index % part_count];
-             AttentionTask(args, args.chunks[part.chunk], index / part_count, part.first_query,
-                           scratch)
-                 .run();
-           });
+  pool.run(
+      args.cache.heads * part_count, Task::scratch_bytes(args.cache, most_visible),
+      [&](int index, std::byte* scratch) {
+        const Part& part = parts[index % part_count];
+        Task(args, args.chunks[part.chunk], index / part_count, part.first_query, scratch).run();
+      });
+}
+
+inline void attention(ThreadPool& pool, const AttentionArgs& args) {
+  with_format(args.cache.type, [&]<class Format> {
+    write_cache<Format>(pool, args);
+    attend<Format>(pool, args);
+  });
 }
 
 }  // namespace samebit::SAMEBIT_ISA

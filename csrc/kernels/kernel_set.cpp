@@ -14,6 +14,7 @@ extern const KernelSet kKernels{
     .name = SAMEBIT_NAME(SAMEBIT_ISA),
     .panel_width = kPanelWidth,
     .pack = pack,
+    .quantize_fp8 = quantize_fp8,
     .embed = embed,
     .linear = linear,
     .rms_norm = rms_norm,

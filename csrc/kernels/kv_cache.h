@@ -1,11 +1,50 @@
-// Writing keys and values into the cache. kernel_set.h has the layout.
+// The cache's formats, and writing keys and values into it. kernel_set.h has the layout.
 #pragma once
 
-#include "kernels/vector.h"
+#include "kernels/fp8.h"
 
 namespace samebit::SAMEBIT_ISA {
 
+// A format narrows one head of one token, which is finite, and returns the scale that restores
+// what `widen` gives.
+struct F16Cache {
+  using Element = uint16_t;
+  SAMEBIT_INLINE static Vec widen(const Element* p) { return load_f16(p); }
+
+  // The scale is the power of two that brings the largest magnitude into [2^14, 2^15), but at
+  // least 2^-40. `out` has room for whole vectors.
+  static float narrow(const float* x, int count, Element* out) {
+    constexpr int kBias = 127, kHeadroom = 14, kLowestExponent = -40;
+    const int field = __builtin_bit_cast(int32_t, largest_magnitude(x, count)) >> 23 & 0xFF;
+    const int exponent = max(field - kBias - kHeadroom, kLowestExponent);
+    const Vec inverse = splat(__builtin_bit_cast(float, (kBias - exponent) << 23));
+    for (int i = 0; i < count; i += kLanes)
+      store_f16(out + i, load_first(x + i, count - i) * inverse);
+    return __builtin_bit_cast(float, (kBias + exponent) << 23);
+  }
+};
+
+struct Fp8Cache {
+  using Element = uint8_t;
+  SAMEBIT_INLINE static Vec widen(const Element* p) { return load_e4m3(p); }
+
+  static float narrow(const float* x, int count, Element* out) {
+    return quantize_fp8(x, count, out) * kFp8Factor;
+  }
+};
+
+template <class Body>
+void with_format(CacheType type, const Body& body) {
+  switch (type) {
+    case CacheType::kF16:
+      return body.template operator()<F16Cache>();
+    case CacheType::kFp8:
+      return body.template operator()<Fp8Cache>();
+  }
+}
+
 // Finds the parts of one head's records by slot.
+template <class Element>
 class HeadCache {
  public:
   HeadCache(const KVLayout& layout, int head)
@@ -18,59 +57,62 @@ class HeadCache {
   float* value_scale(size_t slot) const { return key_scale(slot) + kTileSlots; }
 
   // A key's channels are kTileSlots apart.
-  uint16_t* key(size_t slot) const { return halves(slot) + slot % kTileSlots; }
+  Element* key(size_t slot) const { return numbers(slot) + slot % kTileSlots; }
 
-  uint16_t* value(size_t slot) const {
-    return halves(slot) + head_dim_ * kTileSlots + slot % kTileSlots * value_width_;
+  Element* value(size_t slot) const {
+    return numbers(slot) + head_dim_ * kTileSlots + slot % kTileSlots * value_width_;
   }
 
  private:
   float* scales(size_t slot) const {
     return reinterpret_cast<float*>(data_ + slot / kTileSlots * tile_bytes_);
   }
-  uint16_t* halves(size_t slot) const {
-    return reinterpret_cast<uint16_t*>(scales(slot) + 2 * kTileSlots);
+  Element* numbers(size_t slot) const {
+    return reinterpret_cast<Element*>(scales(slot) + 2 * kTileSlots);
   }
 
   std::byte* data_;
   size_t tile_bytes_, head_dim_, value_width_;
 };
 
-// Stores x / scale as float16, `stride` apart, and returns the scale: the power of two that brings
-// the largest magnitude into [2^14, 2^15), but at least 2^-40. `x` is finite.
-inline float narrow(const float* x, int count, uint16_t* out, int stride) {
-  constexpr int kBias = 127, kHeadroom = 14, kLowestExponent = -40;
-  Vec largest = splat(0.0f);
-  for (int i = 0; i < count; i += kLanes) {
-    const Vec v = load_first(x + i, count - i);
-    largest = max(largest, max(v, splat(0.0f) - v));
-  }
-  const int field = __builtin_bit_cast(int32_t, max_lane(largest)) >> 23 & 0xFF;
-  const int exponent = max(field - kBias - kHeadroom, kLowestExponent);
-  const Vec inverse = splat(__builtin_bit_cast(float, (kBias - exponent) << 23));
-  for (int i = 0; i < count; i += kLanes) {
-    uint16_t halves[kLanes];
-    store_f16(halves, load_first(x + i, count - i) * inverse);
-    for (int lane = 0; lane < min(kLanes, count - i); ++lane)
-      out[(i + lane) * stride] = halves[lane];
-  }
-  return __builtin_bit_cast(float, (kBias + exponent) << 23);
+// The cosine of a position's first pair of channels. The others follow, kTileSlots apart.
+inline const float* rotation_at(const KeyBias& bias, int head_dim, size_t position) {
+  return bias.rotations + position / kTileSlots * kTileSlots * head_dim + position % kTileSlots;
 }
 
-inline void write_cache(ThreadPool& pool, const AttentionArgs& args) {
+// out = key - the bias, rotated as the key was.
+inline void remove_bias(const float* key, const float* bias, const float* rotation, int head_dim,
+                        float* out) {
+  for (int i = 0, half = head_dim / 2; i < half; ++i) {
+    const float cos = rotation[i * kTileSlots], sin = rotation[(half + i) * kTileSlots];
+    out[i] = key[i] - (bias[i] * cos - bias[half + i] * sin);
+    out[half + i] = key[half + i] - (bias[half + i] * cos + bias[i] * sin);
+  }
+}
+
+template <class Format>
+void write_cache(ThreadPool& pool, const AttentionArgs& args) {
   const int head_dim = args.cache.head_dim;
   for_each_row(pool, args.keys, [&](int row) {
-    const float *keys = row_at(args.keys, row), *values = row_at(args.values, row);
-    if (!all_finite(keys, args.keys.width) || !all_finite(values, args.values.width)) {
-      args.row_finite[row] = false;  // its slot keeps what it held, and its sequence fails
-      return;
-    }
     const int slot = args.row_slots[row];
     for (int head = 0; head < args.cache.heads; ++head) {
-      const HeadCache cache(args.cache, head);
-      *cache.key_scale(slot) =
-          narrow(keys + head * head_dim, head_dim, cache.key(slot), kTileSlots);
-      *cache.value_scale(slot) = narrow(values + head * head_dim, head_dim, cache.value(slot), 1);
+      const float* key = row_at(args.keys, row) + head * head_dim;
+      const float* value = row_at(args.values, row) + head * head_dim;
+      float unbiased[kLargestHeadDim];
+      if (args.key_bias.values) {
+        const float* rotation = rotation_at(args.key_bias, head_dim, args.row_positions[row]);
+        remove_bias(key, args.key_bias.values + head * head_dim, rotation, head_dim, unbiased);
+        key = unbiased;
+      }
+      if (!all_finite(key, head_dim) || !all_finite(value, head_dim)) {
+        args.row_finite[row] = false;  // its slot keeps what it held, and nothing will trust it
+        return;
+      }
+      const HeadCache<typename Format::Element> cache(args.cache, head);
+      typename Format::Element narrowed[kLargestHeadDim], *channels = cache.key(slot);
+      *cache.key_scale(slot) = Format::narrow(key, head_dim, narrowed);
+      for (int i = 0; i < head_dim; ++i) channels[i * kTileSlots] = narrowed[i];
+      *cache.value_scale(slot) = Format::narrow(value, head_dim, cache.value(slot));
     }
   });
 }

@@ -1,5 +1,6 @@
-// out = x W^T + bias. Each output is a chain over one segment of inputs at a time, and the segments
-// are added in order. Everything else in this file is about caches and threads.
+// out = x W^T + bias. Each output is a chain over one segment of inputs at a time, and then
+// total = fma(scale, segment, total), in order. Everything else in this file is about caches and
+// threads.
 #pragma once
 
 #include "kernels/weights.h"
@@ -39,6 +40,8 @@ struct Slice {
   const typename Format::Element* lines;
   size_t panel_stride;
   int depth;
+  const float* scales;  // [kPanelWidth], or null for ones
+  size_t scale_stride;
 };
 
 template <class Format, int RowCount, int Panels>
@@ -54,7 +57,10 @@ template <class Format, int RowCount, int Panels>
   });
   chains.each([&](int r, int v) SAMEBIT_INLINE {
     float* total = totals + (v / 2 * kTaskRows + r) * kPanelWidth + v % 2 * kLanes;
-    store(total, load(total) + chains.sums[r][v]);
+    const Vec scale = slice.scales
+                          ? load(slice.scales + v / 2 * slice.scale_stride + v % 2 * kLanes)
+                          : splat(1.0f);
+    store(total, fma(scale, chains.sums[r][v], load(total)));
   });
 }
 
@@ -73,10 +79,18 @@ void add_tiles(const float* x, int rows, Slice<Format> slice, float* totals) {
 template <class Format>
 void add_segment(const LinearTask& task, int panel, bool wide, int input, LinearScratch& scratch) {
   const PackedMatrix& weight = task.projection->weight;
-  const Slice<Format> slice{line_at<Format>(weight, task.first_panel + panel, input),
-                            size_t(weight.inputs) * kPanelWidth,
-                            min(kSegment, weight.inputs - input)};
-  const float* x = task.x + size_t(input) * task.all_rows + size_t(task.first_row) * kSegment;
+  const size_t at = task.first_panel + panel, scale_stride = size_t(weight.groups) * kPanelWidth;
+  const Slice<Format> slice{
+      .lines = line_at<Format>(weight, at, input),
+      .panel_stride = size_t(weight.inputs) * kPanelWidth,
+      .depth = min(min(kSegment, weight.group), weight.inputs - input),
+      .scales = weight.groups
+                    ? weight.scales + at * scale_stride + input / weight.group * kPanelWidth
+                    : nullptr,
+      .scale_stride = scale_stride,
+  };
+  const float* x = task.x + size_t(round_down(input, kSegment)) * task.all_rows +
+                   size_t(task.first_row) * kSegment + input % kSegment;
   float* totals = scratch.totals[panel][0];
   if (wide) {
     with_constant<max(kWideTileRows, 1)>(
@@ -90,7 +104,8 @@ void add_segment(const LinearTask& task, int panel, bool wide, int input, Linear
       store(scratch.widened[i], line[0]);
       store(scratch.widened[i] + kLanes, line[1]);
     }
-    add_tiles(x, task.rows, Slice<F32>{scratch.widened[0], 0, slice.depth}, totals);
+    add_tiles(x, task.rows, Slice<F32>{scratch.widened[0], 0, slice.depth, slice.scales, 0},
+              totals);
   }
 }
 
@@ -111,6 +126,7 @@ inline void write_outputs(const LinearTask& task, const LinearScratch& scratch) 
 template <class Format>
 void run_linear_task(const LinearTask& task, LinearScratch& scratch) {
   const int inputs = task.projection->weight.inputs;
+  const int segment = min(kSegment, task.projection->weight.group);
   const int resident = max(kSegment, round_down(kResidentFloats / task.rows, kSegment));
   for (int panel = 0; panel < task.panels; ++panel) {
     std::memset(scratch.totals[panel], 0, task.rows * sizeof scratch.totals[0][0]);
@@ -118,7 +134,7 @@ void run_linear_task(const LinearTask& task, LinearScratch& scratch) {
   for (int begin = 0; begin < inputs; begin += resident) {
     for (int panel = 0; panel < task.panels;) {
       const bool wide = task.rows <= kWideTileRows && panel + 1 < task.panels;
-      for (int input = begin; input < min(inputs, begin + resident); input += kSegment) {
+      for (int input = begin; input < min(inputs, begin + resident); input += segment) {
         add_segment<Format>(task, panel, wide, input, scratch);
       }
       panel += wide ? 2 : 1;

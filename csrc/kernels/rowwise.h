@@ -33,8 +33,9 @@ void elementwise(ThreadPool& pool, Rows a, const float* b, float* out, const Com
   });
 }
 
-inline void add(ThreadPool& pool, Rows a, const float* b, float* out) {
-  elementwise(pool, a, b, out, [](Vec left, Vec right) SAMEBIT_INLINE { return left + right; });
+inline void add(ThreadPool& pool, Rows a, const float* b, float scale, float* out) {
+  elementwise(pool, a, b, out,
+              [=](Vec left, Vec right) SAMEBIT_INLINE { return fma(splat(scale), right, left); });
 }
 
 // gate * sigmoid(gate) * up, with the sigmoid taken from e^-|gate|, which cannot overflow.

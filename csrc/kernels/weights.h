@@ -34,6 +34,15 @@ struct F32 {
   }
 };
 
+struct Fp8 {
+  using Element = uint8_t;
+  static constexpr int place(int output) { return output; }
+  SAMEBIT_INLINE static void widen(const Element* line, Vec* out) {
+    out[0] = load_e4m3(line);
+    out[1] = load_e4m3(line + kLanes);
+  }
+};
+
 template <class Body>
 void with_format(WeightType type, const Body& body) {
   switch (type) {
@@ -41,6 +50,8 @@ void with_format(WeightType type, const Body& body) {
       return body.template operator()<Bf16>();
     case WeightType::kF16:
       return body.template operator()<F16>();
+    case WeightType::kFp8:
+      return body.template operator()<Fp8>();
     case WeightType::kF32:
       return body.template operator()<F32>();
   }

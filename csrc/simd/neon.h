@@ -48,6 +48,12 @@ inline Vec load_f16(const uint16_t* p) {
   return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
 }
 
+inline Vec load_e4m3(const uint8_t* p) {
+  const int16x8_t wide = vshll_n_s8(vreinterpret_s8_u8(vld1_u8(p)), 7);
+  const float16x8_t halves = vreinterpretq_f16_s16(vandq_s16(wide, vdupq_n_s16(~0x4000)));
+  return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+}
+
 inline void store_f16(uint16_t* p, Vec v) {
   vst1q_u16(p, vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(v.lo), v.hi)));
 }

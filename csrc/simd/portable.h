@@ -81,6 +81,15 @@ inline Vec load_f16(const uint16_t* p) {
   });
 }
 
+// Widens kLanes finite FP8 (e4m3) values, each divided by 256: moved into the fields of a float16,
+// whose exponent bias is larger by 8, that is what their bits mean.
+inline Vec load_e4m3(const uint8_t* p) {
+  uint16_t halves[kLanes];
+  for (int i = 0; i < kLanes; ++i)
+    halves[i] = static_cast<uint16_t>((p[i] & 0x80) << 8 | (p[i] & 0x7F) << 7);
+  return load_f16(halves);
+}
+
 // Narrows to float16, to nearest even. The values are finite and within float16's range.
 inline void store_f16(uint16_t* p, const Vec& v) {
   for (int i = 0; i < kLanes; ++i) {

@@ -3,11 +3,12 @@
 The names exported here, the command line and the HTTP routes are the public interface.
 """
 
-from samebit.engine.admission import TextPrompt, TokensPrompt
+from samebit.engine.adapters import LoRARequest
 from samebit.engine.args import AsyncEngineArgs, EngineArgs
 from samebit.engine.async_llm import AsyncLLM
 from samebit.engine.llm import LLM
 from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
+from samebit.engine.prompts import EmbedsPrompt, TextPrompt, TokensPrompt
 from samebit.errors import (
     ConfigError,
     EngineDeadError,
@@ -16,6 +17,7 @@ from samebit.errors import (
     ModelError,
     SamebitError,
 )
+from samebit.inputs.embeddings import InputEmbeddings
 from samebit.sampling.params import RequestOutputKind, SamplingParams
 from samebit.version import __version__
 
@@ -25,10 +27,13 @@ __all__ = [
     "AsyncLLM",
     "CompletionOutput",
     "ConfigError",
+    "EmbedsPrompt",
     "EngineArgs",
     "EngineDeadError",
     "GenerationError",
+    "InputEmbeddings",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "RequestOutput",

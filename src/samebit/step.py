@@ -1,9 +1,29 @@
 """What the scheduler and the runner say to each other. All of it is immutable."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from samebit.sampling.draw import Draw, Pick
+
+
+@dataclass(frozen=True, slots=True)
+class EmbeddingSpan:
+    """Rows that the model reads at positions [start, end), in place of its own embeddings."""
+
+    start: int
+    end: int
+    data: bytes  # float32, [end - start, hidden]
+
+    def within(self, start: int, end: int) -> "EmbeddingSpan | None":
+        start, end = max(start, self.start), min(end, self.end)
+        if start >= end:
+            return None
+        row_bytes = len(self.data) // (self.end - self.start)
+        data = self.data[(start - self.start) * row_bytes : (end - self.start) * row_bytes]
+        return EmbeddingSpan(start, end, data)
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +36,8 @@ class ModelInput:
 
     start: int
     token_ids: tuple[int, ...]
+    embeddings: tuple[EmbeddingSpan, ...] = ()
+    adapter: str | None = None  # the digest of its contents
 
     @property
     def end(self) -> int:
@@ -30,6 +52,13 @@ class Query(NamedTuple):
     top_count: int | None  # how many alternatives to list; None for no logprobs at all
 
 
+class Transfer(NamedTuple):
+    """A block of the pool, and a page of the swap tier."""
+
+    block: int
+    page: int
+
+
 class Chunk(NamedTuple):
     """One sequence's part of a step. Its queries count rows from its own first."""
 
@@ -37,18 +66,33 @@ class Chunk(NamedTuple):
     input: ModelInput
     blocks: tuple[int, ...]  # hold positions 0 to input.end
     queries: tuple[Query, ...]
+    drafts: int = 0  # how many of the last tokens are guesses; each has a query
+    restores: tuple[Transfer, ...] = ()  # blocks before the input, to be read back from swap
+
+    def without_drafts(self) -> "Chunk":
+        if not self.drafts:
+            return self
+        given = replace(self.input, token_ids=self.input.token_ids[: -self.drafts])
+        return self._replace(input=given, queries=self.queries[: -self.drafts], drafts=0)
 
 
 class StepPlan(NamedTuple):
     chunks: tuple[Chunk, ...]
+    spills: tuple[Transfer, ...] = ()  # evicted blocks, to be saved before anything overwrites them
 
 
 class ChunkResult(NamedTuple):
-    """A pick for each query, or the reason why the chunk's cache writes must not be trusted."""
+    """A pick for each query, or why there are none and nothing that it wrote can be trusted.
+
+    A draft row that fails is no error: the picks end before it.
+    """
 
     picks: tuple[Pick, ...] = ()
     error: str | None = None
+    lost_pages: tuple[int, ...] = ()  # restores that failed, so that the chunk did not run
+    hidden: NDArray[np.float32] | None = None  # the state behind each pick, if a drafter wants it
 
 
 class StepResult(NamedTuple):
     chunks: tuple[ChunkResult, ...]  # in the plan's order
+    lost_pages: tuple[int, ...] = ()  # spills that failed

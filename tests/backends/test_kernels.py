@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 
 from samebit import spec
 from samebit.backends.arrays import ArrayOps
-from samebit.backends.base import KVShape, Linear
+from samebit.backends.base import KeyBias, KVShape, Linear, Rotary
 from samebit.backends.cpu.backend import CpuBackend
 from samebit.backends.cpu.self_check import failing_kernels
 from samebit.step import Chunk, ModelInput
 from tests.support.answers import same_bits
 
 seeds = st.integers(0, 2**32)
+kv_formats = st.sampled_from(["float16", "fp8"])
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +68,8 @@ def test_layers_that_share_an_input_get_their_own_results(backend, ops):
     table, layers = ops.matrix(x), [Linear(ops.matrix(weight)) for weight in weights]
     for index, weight in enumerate(weights):
         forward = backend.compile(lambda o, i=index: o.linear(o.embed(table), *layers)[i], 5)
-        forward.run([Chunk(0, ModelInput(0, tuple(range(5))), (0,), ())], 16)
-        assert same_bits(forward.output(5), spec.linear(x, weight))
+        forward.run([Chunk(0, ModelInput(0, tuple(range(5))), (0,), ())], 16, {})
+        assert same_bits(forward.output(range(5)), spec.linear(x, weight))
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
@@ -136,29 +137,41 @@ def test_the_cache_rounds_to_nearest_even_down_to_its_denormals(ops):
 class PagedRun:
     """Attention over one sequence, in a cache that starts full of NaNs."""
 
-    def __init__(self, backend, q, k, v, window, block_size, blocks):
+    def __init__(
+        self, backend, q, k, v, window, block_size, blocks, kv_format="float16", key_bias=None
+    ):
         self.block_size, self.blocks = block_size, tuple(blocks)
-        cache = backend.kv_layer(KVShape(*k.shape[1:]), (max(blocks) + 1) * block_size)
+        cache = backend.kv_layer(KVShape(*k.shape[1:]), kv_format, (max(blocks) + 1) * block_size)
         cache.view()[:] = 0xFF
         tables = [ArrayOps(backend).matrix(x) for x in (q, k, v)]
         self.forward = backend.compile(
-            lambda o: o.attention(*map(o.embed, tables), cache, window), len(q)
+            lambda o: o.attention(*map(o.embed, tables), cache, window, key_bias), len(q)
         )
 
     def chunk(self, start, end):
         chunk = Chunk(0, ModelInput(start, tuple(range(start, end))), self.blocks, ())
-        return self.forward.run([chunk], self.block_size), self.forward.output(end - start)
+        return self.forward.run([chunk], self.block_size, {}), self.forward.output(
+            range(end - start)
+        )
 
 
-@given(seeds, st.integers(1, 50), st.lists(st.integers(1, 299)), st.none() | st.integers(1, 200))
+@given(
+    seeds,
+    st.integers(1, 50),
+    st.lists(st.integers(1, 299)),
+    st.none() | st.integers(1, 200),
+    kv_formats,
+)
 def test_attention_ignores_chunks_blocks_and_whatever_else_the_cache_holds(
-    backend, ops, seed, block_size, cuts, window
+    backend, ops, seed, block_size, cuts, window, kv_format
 ):
     q, k, v = normal(seed, 300, 4, 24), normal(seed + 1, 300, 2, 24), normal(seed + 2, 300, 2, 24)
     blocks = np.random.default_rng(seed).permutation(300 // block_size + 5).tolist()
-    paged, edges = PagedRun(backend, q, k, v, window, block_size, blocks), sorted({0, *cuts, 300})
-    out = np.vstack([paged.chunk(*pair)[1] for pair in pairwise(edges)])
-    assert same_bits(out.reshape(q.shape), ops.attention(q, k, v, window))
+    bias = (normal(seed, 2, 24), tuple(0.159 * 0.6**i for i in range(12)), 1.1)
+    key_bias = KeyBias(bias[0].reshape(-1), Rotary(*bias[1:]))
+    paged = PagedRun(backend, q, k, v, window, block_size, blocks, kv_format, key_bias)
+    out = np.vstack([paged.chunk(*pair)[1] for pair in pairwise(sorted({0, *cuts, 300}))])
+    assert same_bits(out.reshape(q.shape), ops.attention(q, k, v, window, kv_format, bias))
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -208,4 +221,4 @@ def test_a_batch_out_of_bounds_is_refused_before_any_kernel_runs(backend, chunk,
     x = normal(0, 4, 1, 8)
     paged, (start, ids, blocks) = PagedRun(backend, x, x, x, None, 16, [0]), chunk
     with pytest.raises(ValueError, match=message):
-        paged.forward.run([Chunk(0, ModelInput(start, ids), blocks, ())], 16)
+        paged.forward.run([Chunk(0, ModelInput(start, ids), blocks, ())], 16, {})

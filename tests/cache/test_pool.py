@@ -23,10 +23,10 @@ def test_the_least_recently_used_tail_is_evicted_first():
     assert (pool.lookup([b"a", b"b"]), pool.lookup([b"c", b"d"])) == (old[:1], new)
 
 
-def test_what_does_not_fit_takes_nothing():
+def test_idle_blocks_that_were_found_count_against_the_room():
     pool = BlockPool(3)
     pool.release(found := published(pool, [b"a", b"b"]))
-    assert pool.acquire(found, 2) is None
+    assert pool.fits(found, 1) and not pool.fits(found, 2)
     assert (pool.held, pool.lookup([b"a", b"b"])) == (0, found)
 
 

@@ -3,8 +3,9 @@ import io
 import pytest
 
 from samebit import LLM, SamplingParams
-from samebit.cli import chat
 from samebit.cli.main import run
+from samebit.engine.background import BackgroundEngine
+from samebit.text.tokenizer import Tokenizer
 from tests.support.answers import SMOL
 
 
@@ -56,5 +57,31 @@ def test_a_message_that_is_too_long_ends_a_script_but_not_a_person(converse, tin
     assert (status, out.count("\n> ")) == (0, 3) and "/clear starts over" in error
 
 
-def test_a_model_cannot_drive_the_terminal():
-    assert chat._CONTROL.sub("", "a\x1b[2J\x07\x9b\r\tb\n") == "a[2J\tb\n"
+def test_a_model_cannot_drive_the_terminal(converse, tiny, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "token_bytes", lambda *_, **__: b"a\x1b\x07\r\t")
+    assert set(converse(io.StringIO("hi\n"), tiny)[1]) == {"a", "\t", "\n"}
+
+
+def test_ctrl_c_stops_a_reply_or_a_line_and_not_the_conversation(converse, tiny, monkeypatch):
+    typed, results = iter([None, "first", "second", "/exit"]), BackgroundEngine.results
+    prompts = []
+
+    def read(prompt):
+        if (line := next(typed)) is None:
+            raise KeyboardInterrupt
+        return line
+
+    def interrupted(self, requests):
+        prompts.append(requests[0].prompt)
+        yield next(results(self, requests))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("builtins.input", read)
+    monkeypatch.setattr(BackgroundEngine, "results", interrupted)
+    assert converse(Terminal(), tiny)[0] == 0
+    assert "first" in prompts[1] and "second" in prompts[1]
+
+
+def test_input_that_is_not_text_is_one_line(converse, tiny):
+    status, _, error = converse(io.TextIOWrapper(io.BytesIO(b"caf\xe9\n"), "utf-8"), tiny)
+    assert (status, error) == (1, "samebit: error: The input is not utf-8 text.\n")

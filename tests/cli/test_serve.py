@@ -53,21 +53,27 @@ def test_flags_take_vllms_names_with_dashes_or_underscores(monkeypatch):
     calls = []
     monkeypatch.setattr(listener, "serve", lambda args, **options: calls.append((args, options)))
     line = (
-        "serve org/my_model --served_model_name a_b c --max_model_len=99 --seed -1 "
+        "serve org/my_model --served_model_name a_b c --max_model_len=2K --seed -1 "
         "--no-enable-prefix-caching --gpu-memory-utilization 0.5 --disable-log-stats "
         '--hf_overrides={"a_b":1}'
     )
     assert run(line.split()) == 0
     expected = EngineArgs(
         "org/my_model",
-        max_model_len=99,
+        max_model_len=2048,
         enable_prefix_caching=False,
         seed=-1,
         gpu_memory_utilization=0.5,
         disable_log_stats=True,
         hf_overrides={"a_b": 1},
     )
-    options = {"host": "127.0.0.1", "port": 8000, "model_names": ["a_b", "c"], "log_level": "info"}
+    options = {
+        "host": "127.0.0.1",
+        "port": 8000,
+        "model_names": ["a_b", "c"],
+        "lora_modules": (),
+        "log_level": "info",
+    }
     assert calls == [(expected, options)]
 
 
@@ -81,6 +87,9 @@ def test_flags_take_vllms_names_with_dashes_or_underscores(monkeypatch):
         ("serve --hf-overrides {", "--hf-overrides is not valid JSON"),
         ("serve a --model b", "Name the model once"),
         ("chat --temperature -1", "temperature must be"),
+        ("serve --served-model-name a org/b", "Put MODEL before the flags"),
+        ("serve --port 0 --max-model-len long", "--max-model-len must be"),
+        ("chat ~nobody-here/x", "is not a folder"),
         ("dance", "dance"),
     ],
 )

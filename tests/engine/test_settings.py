@@ -20,6 +20,11 @@ GIB = 2**30
         ({"threads": 1.5}, "--threads"),
         ({"gpu_memory_utilization": 1.5}, "--gpu-memory-utilization"),
         ({"gpu_memory_utilization": 1e-9}, "leaves no room"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "auto, float16, fp8, fp8_e4m3, not 'fp8_e5m2'"),
+        ({"quantization": "awq"}, "--quantization must be one of fp8"),
+        ({"quantization": "compressed-tensors"}, "needs a checkpoint of that kind"),
+        ({"swap_space": -1}, "--swap-space"),
+        ({"swap_space": 1e-9}, "less than a block"),
         ({"dtype": "int4"}, "--dtype must be one of auto"),
         ({"enable_prefix_caching": "no"}, "--enable-prefix-caching"),
         ({"hf_overrides": "{}"}, "--hf-overrides"),
@@ -69,6 +74,11 @@ def test_the_pool_is_capped_by_its_share_and_by_what_is_free():
 def test_a_small_pool_shortens_the_default_context_and_says_so(caplog):
     assert pool_for(num_gpu_blocks_override=3).max_model_len == 48
     assert "limited to the 48 tokens" in caplog.text
+
+
+def test_the_pools_size_never_decides_where_a_prompt_is_cut(tiny):
+    with LLM(tiny, num_gpu_blocks_override=4) as llm, pytest.raises(ValueError, match="KV pool"):
+        llm.generate([5] * 100, SamplingParams(truncate_prompt_tokens=-1))
 
 
 def test_the_pool_takes_memory_only_as_it_fills(tiny):

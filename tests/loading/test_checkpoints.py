@@ -52,6 +52,23 @@ def test_old_and_new_config_spellings_are_one_model(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"rope_theta": 1e6},
+        {"rope_scaling": None},
+        {"rope_scaling": YARN_ROPE | {"attn_factor": 0.9}},
+    ],
+    ids=str,
+)
+def test_an_override_works_on_either_spelling(tmp_path, overrides):
+    old = write_checkpoint(tmp_path / "old", tiny_config("qwen2", rope_theta=5000))
+    new = tiny_config("qwen2", rope_scaling=None, rope_parameters=YARN_ROPE | {"rope_theta": 5000})
+    overridden = identity(write_checkpoint(tmp_path / "new", new), hf_overrides=overrides)
+    assert overridden == identity(old, hf_overrides=overrides)
+    assert overridden[1] != identity(old)[1]
+
+
 def test_the_fingerprint_covers_all_that_the_model_brings(tiny, tmp_path):
     tensors = tiny_tensors(tiny_config())
     tensors[f"{Q_PROJ}.weight"].view(np.uint16)[-1, -1] ^= 1
@@ -181,3 +198,8 @@ def test_generation_defaults_are_used_or_named(tmp_path, caplog):
         assert llm.get_default_sampling_params().temperature == 0
         assert llm.generate("a", SamplingParams(logit_bias={8: 100}))[0].outputs[0].token_ids == [8]
     assert "Not applying 'num_beams'" in caplog.text
+    with LLM(tmp_path, generation_config="vllm", hf_overrides={"eos_token_id": 9}) as llm:
+        assert llm.get_default_sampling_params() == SamplingParams()
+        assert llm.generate("a", SamplingParams(logit_bias={"9": 100}))[0].outputs[0].token_ids == [
+            9
+        ]

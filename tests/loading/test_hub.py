@@ -92,6 +92,15 @@ def test_a_model_is_downloaded_once_with_a_progress_bar_and_then_needs_no_networ
     assert (second.stdout, second.stderr, hub.paths) == (first.stdout, "", [])
 
 
+def test_a_cache_that_another_program_half_filled_is_completed(hub, tmp_path):
+    (hub.folder / "generation_config.json").write_text('{"temperature": 0.0}')
+    repository = tmp_path / "home/hub/models--org--tiny"
+    write_checkpoint(repository / "snapshots" / COMMIT)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(COMMIT)
+    assert hub.chat("org/tiny").stdout == hub.chat(str(hub.folder)).stdout
+
+
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     (hub.folder / "config.json").write_text(json.dumps(tiny_config(model_type="mamba")))
     assert "mamba" in hub.chat("org/tiny").stderr

@@ -1,4 +1,7 @@
+import json
+
 import pytest
+import tokenizers
 
 from samebit import LLM, SamplingParams
 from samebit.loading.hub import ModelSource
@@ -69,3 +72,38 @@ def test_tokenizer_json_is_followed_to_the_letter():
     folder, text = ModelSource(SMOL).folder, "a   12\n\n 7"
     reference = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     assert Tokenizer(folder).encode(text) == reference.encode(text)
+
+
+LLAMA = {"tokenizer_class": "LlamaTokenizer"}
+STRIPPING = {"content": "</s>", "special": True, "rstrip": True, "normalized": False}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        LLAMA | {"legacy": False},
+        LLAMA | {"legacy": True},
+        LLAMA | {"add_prefix_space": False},
+        {"additional_special_tokens": ["<new>"]},
+        {"eos_token": "<new>"},
+        {"added_tokens_decoder": {"2": STRIPPING}},
+    ],
+    ids=str,
+)
+def test_tokenizer_config_has_the_effect_that_it_has_in_transformers(tmp_path, settings):
+    from transformers import AutoTokenizer
+
+    write_sentencepiece(tmp_path)
+    older = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    older.normalizer, older.pre_tokenizer = tokenizers.normalizers.Sequence(steps), None
+    older.save(str(tmp_path / "tokenizer.json"))
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    ours, reference, text = (
+        Tokenizer(tmp_path),
+        AutoTokenizer.from_pretrained(tmp_path),
+        "the</s>the<new></s>\n a",
+    )
+    assert ours.encode(text) == reference.encode(text)
+    assert ours.eos_token_id == reference.eos_token_id

@@ -49,10 +49,10 @@ def test_an_exception_inside_a_step_fails_only_the_request_that_causes_it(tiny, 
     forward = internals(llm).runner._forward
     real = forward.run
 
-    def fragile(chunks, block_size):
+    def fragile(chunks, *others):
         if any(CURSED in chunk.input.token_ids for chunk in chunks):
             raise MemoryError("planted")
-        return real(chunks, block_size)
+        return real(chunks, *others)
 
     forward.run = fragile
     error, survivor = side_by_side(llm, [5, CURSED], [5, 6])

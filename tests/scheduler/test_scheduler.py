@@ -1,12 +1,15 @@
-from samebit.cache.pool import BlockPool
 from samebit.sampling.draw import Pick
 from samebit.scheduler.scheduler import Scheduler, SchedulerLimits
+from samebit.scheduler.tables import BlockTables
 from samebit.step import ChunkResult, StepResult
 from tests.support.simulator import make_sequence
 
 
 def scheduler_with(*sequences, blocks=100, max_sequences=8, budget=100):
-    scheduler = Scheduler(SchedulerLimits(4, max_sequences, budget), BlockPool(blocks))
+    scheduler = Scheduler(
+        SchedulerLimits(max_sequences, budget),
+        BlockTables(blocks=blocks, block_size=4, caching=True),
+    )
     for sequence in sequences:
         scheduler.add(sequence)
     return scheduler

@@ -4,8 +4,10 @@ from collections import Counter
 import pytest
 
 from samebit.cache.pool import BlockPool
+from samebit.cache.swap import SwapTier
 from samebit.scheduler import sequence
-from samebit.scheduler.scheduler import Scheduler
+from samebit.scheduler.scheduler import Scheduler, SchedulerCounts
+from samebit.scheduler.tables import BlockTables
 from tests.support import simulator
 from tests.support.simulator import Simulation
 
@@ -20,8 +22,9 @@ def test_every_read_finds_what_it_should_and_no_block_leaks():
         except Exception as error:
             error.add_note(f"Replay with Simulation({seed}).run()")
             raise
-    events = ["preemption", "cache hit", "abort while running", "abort while waiting", "reset"]
-    assert all(seen[event] > SEEDS / 10 for event in [*events, "fault", "stop", "length"]), seen
+    events = ["abort while running", "abort while waiting", "reset", "fault", "failed draft"]
+    events += ["stop", "length", *vars(SchedulerCounts())]
+    assert all(seen[event] > SEEDS / 10 for event in events), seen
 
 
 def key_without_parent(patch):
@@ -42,15 +45,38 @@ def publishing_after_a_failure(patch):
     patch.setattr(Scheduler, "_commit_chunk", commit)
 
 
+def publishing_rejected_drafts(patch):
+    real = BlockTables.advance
+    patch.setattr(BlockTables, "advance", lambda self, s, n: real(self, s, n + (n == s.known - 1)))
+
+
+def trusting_a_failed_spill(patch):
+    real = SwapTier.settle
+    patch.setattr(SwapTier, "settle", lambda self, lost_pages: real(self, ()))
+
+
+def keeping_a_bad_page(patch):
+    patch.setattr(BlockPool, "withdraw", lambda self, block: None)
+
+
 def leaking_a_block(patch):
     real = BlockPool.release
     patch.setattr(BlockPool, "release", lambda self, blocks: real(self, blocks[:4]))
 
 
 @pytest.mark.parametrize(
-    "plant", [key_without_parent, key_without_salt, publishing_after_a_failure, leaking_a_block]
+    "plant",
+    [
+        key_without_parent,
+        key_without_salt,
+        publishing_after_a_failure,
+        publishing_rejected_drafts,
+        trusting_a_failed_spill,
+        keeping_a_bad_page,
+        leaking_a_block,
+    ],
 )
 def test_the_simulator_catches_a_planted_fault(plant, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, KeyError)):
         [Simulation(seed).run() for seed in range(300)]

@@ -29,6 +29,8 @@ def send(server, path, changes):
         (CHAT, {"messages": None}, "'messages' is required"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "user", "content": "\udc00"}]}, "surrogate"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs is 21"),
+        (CHAT, {"temperature": True}, "temperature cannot be true"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"max_tokens": 0}, "at least 1"),
         (CHAT, {"max_completion_tokens": 3}, "disagree"),

@@ -64,7 +64,7 @@ def test_a_failed_request_is_a_500_or_an_error_event_and_health_stays_good(tiny)
 
 def test_health_is_true_to_the_loop(tiny):
     with server_thread(tiny) as server:
-        server.background.engine.scheduler.schedule = lambda: 1 / 0
+        server.background.engine.scheduler.schedule = lambda _: 1 / 0
         responses = [server.http.post(COMPLETIONS, json={"prompt": "a"}) for _ in range(2)]
         assert [r.status_code for r in (*responses, server.http.get("/health"))] == [503] * 3
 

@@ -11,6 +11,7 @@ from samebit import LLM, SamplingParams
 from tests.support.checkpoints import VOCAB
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 PROSE = (Path(__file__).parent / "prose.txt").read_text()
 
 

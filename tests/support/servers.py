@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from samebit import EngineArgs
 from samebit.engine.background import BackgroundEngine
 from samebit.server.app import create_app
+from samebit.server.catalog import Catalog
 
 
 def wait_until(condition, seconds=60):
@@ -45,7 +46,7 @@ def server_thread(model, **settings):
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = create_app(background, ["tiny", "alias"])
+        app = create_app(background, Catalog(background.admission, ["tiny", "alias"]))
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 from samebit import SamplingParams
 from samebit.cache.keys import root_key
-from samebit.cache.pool import BlockPool
 from samebit.sampling.draw import Draw, DrawRule, Pick
 from samebit.scheduler.scheduler import Scheduler, SchedulerLimits
 from samebit.scheduler.sequence import Finish, Sequence
-from samebit.step import ChunkResult, StepResult
+from samebit.scheduler.tables import BlockTables
+from samebit.step import ChunkResult, ModelInput, StepResult
 
 TOKENS = 5  # so few that sequences often share what they generate
 STOP = 0
@@ -31,7 +31,7 @@ class StopAtZero:
 def make_sequence(number, prompt, max_tokens, *, salt=None, seed=0, scored=False, stops=False):
     return Sequence(
         id=number,
-        prompt_ids=tuple(prompt),
+        prompt=ModelInput(0, tuple(prompt)),
         root_key=root_key("model", salt),
         max_tokens=max_tokens,
         draws=DrawRule(SamplingParams(), seed, 0, prompt, set()),
@@ -67,10 +67,15 @@ class Simulation:
     def __init__(self, seed):
         self.random = draw = random.Random(seed)
         block_size, blocks = draw.choice([1, 2, 3, 4, 8]), draw.randint(3, 14)
-        limits = SchedulerLimits(
-            block_size, draw.randint(1, 8), draw.randint(1, 30), draw.random() < 0.85
+        pages, caching = draw.choice([0, 0, 1, 5, 40]), draw.random() < 0.85
+        self.tables = BlockTables(
+            blocks=blocks, block_size=block_size, caching=caching, swap_pages=pages
         )
-        self.scheduler = Scheduler(limits, BlockPool(blocks))
+        self.scheduler = Scheduler(
+            SchedulerLimits(draw.randint(1, 8), draw.randint(1, 30)), self.tables
+        )
+        self.drafting = draw.random() < 0.6
+        self.disk = {}
         self.longest = block_size * blocks
         self.stems = [[draw.randrange(TOKENS) for _ in range(self.longest)] for _ in range(2)]
         self.memory = {}
@@ -90,9 +95,7 @@ class Simulation:
             self.scheduler.check_invariants()
         assert not self.clients, "some sequences never finished"
         assert self.scheduler.pool.held == 0
-        self.seen["preemption"] = self.scheduler.counts.preemptions
-        self.seen["cache hit"] = self.scheduler.counts.cache_hit_tokens
-        return self.seen
+        return self.seen + Counter(vars(self.scheduler.counts))
 
     def arrive(self, number):
         draw = self.random
@@ -132,38 +135,81 @@ class Simulation:
             self.scheduler.remove(client.sequence)
         if self.random.random() < 0.01:
             self.seen["reset"] += 1
-            self.scheduler.pool.forget()
+            self.tables.forget()
+
+    def propose(self, room, rows):
+        """Mostly the right tokens, and sometimes more than there is room for."""
+        drafts = {}
+        for sequence in room:
+            truth = self.clients[sequence.id].tokens[sequence.known :] + [1] * 6
+            guesses = truth[: self.random.randint(0, 6)]
+            drafts[sequence] = [
+                t if self.chance(0.8) else self.random.randrange(TOKENS) for t in guesses
+            ]
+        return drafts
+
+    def chance(self, probability):
+        return self.random.random() < probability
 
     def step(self):
-        plan, limits = self.scheduler.schedule(), self.scheduler.limits
+        plan = self.scheduler.schedule(self.propose if self.drafting else None)
         sizes = [len(chunk.input.token_ids) for chunk in plan.chunks]
-        assert sizes and min(sizes) > 0 and sum(sizes) <= limits.max_step_tokens
-        failing = {chunk.sequence_id for chunk in plan.chunks if self.random.random() < 0.005}
+        assert sizes and min(sizes) > 0 and sum(sizes) <= self.scheduler.limits.max_step_tokens
         written = [self.slot(c, p) for c in plan.chunks for p in range(c.input.start, c.input.end)]
-        assert len(set(written)) == len(written), "two rows write one slot"
-        for chunk in plan.chunks:
-            self.write(chunk, garbage=chunk.sequence_id in failing)
-        results = [
-            ChunkResult(error="fault") if c.sequence_id in failing else self.read(c)
-            for c in plan.chunks
+        written += [
+            slot for c in plan.chunks for t in c.restores for slot in self.slots_of(t.block)
         ]
-        for progress in self.scheduler.commit(plan, StepResult(tuple(results))):
+        assert len(set(written)) == len(written), "two rows write one slot"
+        unsaved = tuple(transfer.page for transfer in plan.spills if not self.spill(transfer))
+        failures = [self.restore(chunk) or self.write(chunk) for chunk in plan.chunks]
+        results = [
+            failure or self.read(c) for c, failure in zip(plan.chunks, failures, strict=True)
+        ]
+        for progress in self.scheduler.commit(plan, StepResult(tuple(results), unsaved)):
             self.receive(progress)
 
     def slot(self, chunk, position):
-        index, offset = divmod(position, self.scheduler.limits.block_size)
+        index, offset = divmod(position, self.tables.block_size)
         assert 0 <= chunk.blocks[index] < self.scheduler.pool.capacity
         return chunk.blocks[index], offset
 
-    def write(self, chunk, garbage):
-        client, (start, end) = self.clients[chunk.sequence_id], (chunk.input.start, chunk.input.end)
-        assert list(chunk.input.token_ids) == client.tokens[start:end]
-        for position in range(start, end):
-            self.memory[self.slot(chunk, position)] = None if garbage else client.states[position]
+    def slots_of(self, block):
+        return [(block, offset) for offset in range(self.tables.block_size)]
+
+    def spill(self, transfer):
+        """A write that fails leaves the page as it was, which nobody may then believe."""
+        assert 0 <= transfer.page < self.tables.swap.pages.capacity
+        if saved := self.chance(0.95):
+            self.disk[transfer.page] = [self.memory.get(s) for s in self.slots_of(transfer.block)]
+        return saved
+
+    def restore(self, chunk):
+        lost = tuple(page for _, page in chunk.restores if self.chance(0.05))
+        for block, page in chunk.restores:
+            if page in lost:
+                self.disk[page] = [None] * self.tables.block_size
+            self.memory.update(zip(self.slots_of(block), self.disk[page], strict=True))
+        return ChunkResult(lost_pages=lost) if lost else None
+
+    def expected(self, chunk):
+        """What each of its positions should hold, its drafts' included."""
+        client, certain = self.clients[chunk.sequence_id], chunk.input.end - chunk.drafts
+        own = chunk.without_drafts().input.token_ids
+        assert list(own) == client.tokens[chunk.input.start : certain]
+        result = client.states[:certain]
+        for token in chunk.input.token_ids[len(own) :]:
+            result.append(hash((result[-1], token)))
+        return result
+
+    def write(self, chunk):
+        fails, expected = self.chance(0.005), self.expected(chunk)
+        for position in range(chunk.input.start, chunk.input.end):
+            self.memory[self.slot(chunk, position)] = None if fails else expected[position]
+        return ChunkResult(error="fault") if fails else None
 
     def read(self, chunk):
         found = [self.memory.get(self.slot(chunk, p)) for p in range(chunk.input.end)]
-        assert found == self.clients[chunk.sequence_id].states[: chunk.input.end], "a wrong KV read"
+        assert found == self.expected(chunk), "a wrong KV read"
         picks = []
         for row, token, _ in chunk.queries:
             assert 0 <= row < len(chunk.input.token_ids)
@@ -172,6 +218,11 @@ class Simulation:
                 next_token(state, token.seed, token.position) if isinstance(token, Draw) else token
             )
             picks.append(Pick(drawn, logprob=state))
+        if chunk.drafts and self.chance(0.1):  # a draft's row fails, and leaves rubbish behind
+            self.seen["failed draft"] += 1
+            for back in range(1, self.random.randint(1, chunk.drafts) + 1):
+                self.memory[self.slot(chunk, chunk.input.end - back)] = None
+                picks.pop()
         return ChunkResult(tuple(picks))
 
     def receive(self, progress):
@@ -179,7 +230,7 @@ class Simulation:
         client.output += [pick.token_id for pick in progress.picks]
         client.scores += [(pick.token_id, pick.logprob) for pick in progress.prompt_picks]
         if progress.finish:
-            length = len(client.sequence.prompt_ids)
+            length = client.sequence.prompt.end
             assert client.output == client.tokens[length:]
             scores = list(zip(client.tokens[1:length], client.states, strict=False))
             assert client.scores == (scores if client.sequence.prompt_top_count == 0 else [])

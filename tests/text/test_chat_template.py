@@ -64,7 +64,7 @@ def test_bad_messages_are_refused_by_name(messages, message):
 
 
 def test_today_is_fixed_unless_the_request_sets_it():
-    source = "{{ strftime_now('%d %b %Y') }}"
+    source = "{{ strftime_now('%d %b %Y') if messages }}"
     assert render(source) == "01 Jan 2026"
     assert render(source, variables={"today": "2031-05-04"}) == "04 May 2031"
 
@@ -88,7 +88,8 @@ def test_the_final_message_can_be_continued(source, ending):
 
 
 @pytest.mark.parametrize(
-    "source", ["{{ messages.__class__.__mro__ }}", "{{ messages.clear() }}", "{{ lipsum() }}"]
+    "source",
+    ["{{ messages.__class__.__mro__ }}", "{{ messages.clear() }}", "{{ lipsum() if messages }}"],
 )
 def test_a_template_cannot_reach_python_or_chance(source):
     with pytest.raises(InvalidRequestError, match="refused"):
@@ -100,6 +101,12 @@ def test_a_template_that_does_not_compile_stops_the_start():
         render("a\n{% if %}")
 
 
+@pytest.mark.parametrize("source", ["", "Some notes."])
+def test_a_file_that_is_no_template_stops_the_start(source):
+    with pytest.raises(ModelError, match="never reads the messages"):
+        render(source)
+
+
 def test_templates_are_found_in_each_place_that_models_keep_them(tmp_path):
     assert find_template(tmp_path, None) is None
     named = [{"name": "tool_use", "template": "x"}, {"name": "default", "template": "listed"}]
@@ -109,4 +116,5 @@ def test_templates_are_found_in_each_place_that_models_keep_them(tmp_path):
     (tmp_path / "mine").write_text("mine", "utf-8-sig")
     assert find_template(tmp_path, None) == "own file"
     assert find_template(tmp_path, str(tmp_path / "mine")) == "mine"
+    assert find_template(tmp_path, str(tmp_path / "tokenizer_config.json")) == "listed"
     assert find_template(tmp_path, "{{ inline }}") == "{{ inline }}"

@@ -96,3 +96,13 @@ def test_stop_strings_cut_where_a_search_of_the_whole_text_would(pieces, stops, 
         assert stop is None
         assert not held or any(s.startswith(held) for s in stops), "it holds back too much"
     assert sent + matcher.flush() == whole
+
+
+def test_the_digest_covers_the_flags_of_added_tokens(tmp_path):
+    write_byte_level(tmp_path)
+    digests = set()
+    for flags in ({}, {"special": True}, {"lstrip": True}):
+        added = {"269": {"content": "<x>", **flags}}
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+        digests.add(Tokenizer(tmp_path).digest)
+    assert len(digests) == 3

@@ -10,11 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samebit.backends.base import (
+    Adapter,
     Backend,
     Floats,
     Forward,
+    KeyBias,
+    KVFormat,
     KVShape,
     Linear,
+    LowRankUpdate,
     Matrix,
     Rotary,
     Tensor,
@@ -23,8 +27,8 @@ from samebit.backends.base import (
 from samebit.sampling.draw import Draw, Pick
 from samebit.step import Chunk, ModelInput, Query
 
-# NumPy has no bfloat16, so uint16 stands for its bits.
-_WEIGHT_TYPES: dict[str, WeightType] = {"H": "bfloat16", "e": "float16", "f": "float32"}
+# NumPy has neither bfloat16 nor FP8, so uint16 and uint8 stand for their bits.
+_WEIGHT_TYPES: dict[str, WeightType] = {"H": "bfloat16", "e": "float16", "f": "float32", "B": "fp8"}
 _BLOCK_SIZE = 16
 
 
@@ -32,15 +36,34 @@ class ArrayOps:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def matrix(self, weight: NDArray[Any]) -> Matrix:
+    def matrix(self, weight: NDArray[Any], group: int | None = None) -> Matrix:
         rows = np.ascontiguousarray(weight).reshape(len(weight), -1)
-        matrix = self._backend.matrix(_WEIGHT_TYPES[rows.dtype.char], *rows.shape)
+        matrix = self._backend.matrix(
+            _WEIGHT_TYPES[rows.dtype.char], len(rows), rows.shape[1], group
+        )
         matrix.fill(0, rows.reshape(-1).view(np.uint8))
         return matrix
 
     def linear(self, x: Floats, weight: NDArray[Any], bias: Floats | None = None) -> Floats:
-        layer = Linear(self.matrix(weight), bias)
-        return self._run(lambda ops, x: ops.linear(x, layer)[0], x).output(len(x))
+        return self._product(x, Linear(self.matrix(weight), bias))
+
+    def linear_fp8(
+        self, x: Floats, weight: NDArray[np.uint8], scales: Floats, group: int | None = None
+    ) -> Floats:
+        matrix = self.matrix(weight, group)
+        matrix.fill_scales(0, scales.reshape(-1))
+        return self._product(x, Linear(matrix))
+
+    def linear_quantized(self, x: Floats, weight: Floats) -> Floats:
+        matrix = self._backend.matrix("fp8", *weight.shape)
+        matrix.fill_quantized(0, weight.reshape(-1))
+        return self._product(x, Linear(matrix))
+
+    def linear_adapted(
+        self, x: Floats, weight: NDArray[Any], a: NDArray[Any], b: NDArray[Any], scale: float
+    ) -> Floats:
+        update = LowRankUpdate(self.matrix(weight), self.matrix(a), self.matrix(b), scale)
+        return self._product(x, Linear(update.base), self._backend.adapter([update]))
 
     def add(self, a: Floats, b: Floats) -> Floats:
         return self._like_first(lambda ops, a, b: ops.add(a, b), a, b)
@@ -56,11 +79,18 @@ class ArrayOps:
         return self._like_first(lambda ops, x: ops.rope(x, ops.rotations(rotary)), x, start=start)
 
     def attention(
-        self, queries: Floats, keys: Floats, values: Floats, window: int | None = None
+        self,
+        queries: Floats,
+        keys: Floats,
+        values: Floats,
+        window: int | None = None,
+        kv_format: KVFormat = "float16",
+        key_bias: tuple[Floats, Sequence[float], float] | None = None,
     ) -> Floats:
-        cache = self._backend.kv_layer(KVShape(*keys.shape[1:]), len(keys))
+        cache = self._backend.kv_layer(KVShape(*keys.shape[1:]), kv_format, len(keys))
+        bias = key_bias and KeyBias(key_bias[0].reshape(-1), Rotary((*key_bias[1],), key_bias[2]))
         return self._like_first(
-            lambda ops, *qkv: ops.attention(*qkv, cache, window), queries, keys, values
+            lambda ops, *qkv: ops.attention(*qkv, cache, window, bias), queries, keys, values
         )
 
     def logprobs(self, logits: Floats) -> Floats:
@@ -78,13 +108,22 @@ class ArrayOps:
         one = np.ones((1, 1), np.float32)
         return self._run(lambda ops, x: x, one).pick(self.matrix(logits), queries)
 
-    def _like_first(self, op: Callable[..., Tensor], *inputs: Floats, start: int = 0) -> Floats:
-        return self._run(op, *inputs, start=start).output(len(inputs[0])).reshape(inputs[0].shape)
+    def _product(self, x: Floats, layer: Linear, adapter: Adapter = None) -> Floats:
+        return self._run(lambda ops, x: ops.linear(x, layer)[0], x, adapter=adapter).output(
+            range(len(x))
+        )
 
-    def _run(self, op: Callable[..., Tensor], *inputs: Floats, start: int = 0) -> Forward:
+    def _like_first(self, op: Callable[..., Tensor], *inputs: Floats, start: int = 0) -> Floats:
+        out = self._run(op, *inputs, start=start).output(range(len(inputs[0])))
+        return out.reshape(inputs[0].shape)
+
+    def _run(
+        self, op: Callable[..., Tensor], *inputs: Floats, start: int = 0, adapter: Adapter = None
+    ) -> Forward:
         """Each input goes in as an embedding table whose rows are looked up in order."""
         rows, tables = len(inputs[0]), [self.matrix(x) for x in inputs]
         forward = self._backend.compile(lambda ops: op(ops, *map(ops.embed, tables)), rows)
         blocks = tuple(range((start + rows) // _BLOCK_SIZE + 1))
-        forward.run([Chunk(0, ModelInput(start, tuple(range(rows))), blocks, ())], _BLOCK_SIZE)
+        given = ModelInput(start, tuple(range(rows)), adapter=adapter and "only")
+        forward.run([Chunk(0, given, blocks, ())], _BLOCK_SIZE, {"only": adapter})
         return forward

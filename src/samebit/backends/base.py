@@ -1,6 +1,6 @@
 """What a back end provides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -9,19 +9,42 @@ from numpy.typing import NDArray
 from samebit.sampling.draw import Pick
 from samebit.step import Chunk, Query
 
-WeightType: TypeAlias = Literal["bfloat16", "float16", "float32"]
+WeightType: TypeAlias = Literal["bfloat16", "float16", "float32", "fp8"]
+KVFormat: TypeAlias = Literal["float16", "fp8"]
 Floats: TypeAlias = NDArray[np.float32]
 
 # These mean something only to the back end that made them.
 Tensor: TypeAlias = Any  # float32 activations, [rows of the batch, width]
-KVLayer: TypeAlias = Any
+Adapter: TypeAlias = Any  # it can be weakly referenced
+
+SEGMENT = 128  # a group of FP8 weights divides this, or is a multiple of it
 
 
 class Matrix(Protocol):
-    """[outputs, inputs] weights, kept in their stored type."""
+    """[outputs, inputs] weights. Threads may fill different rows at the same time."""
+
+    @property
+    def outputs(self) -> int: ...
+
+    @property
+    def inputs(self) -> int: ...
 
     def fill(self, first_output: int, rows: NDArray[np.uint8], /) -> None:
-        """Takes the bytes of whole rows. Threads may fill different rows at the same time."""
+        """Takes the bytes of whole rows."""
+
+    def fill_scales(self, first_output: int, rows: Floats, /) -> None:
+        """For FP8: takes the scales of whole rows, one for each group of inputs."""
+
+    def fill_quantized(self, first_output: int, rows: Floats, /) -> None:
+        """For FP8 with one group: rounds whole, finite rows, and finds their scales."""
+
+
+class KVLayer(Protocol):
+    """One layer's cache. A block that was saved may be restored to any other."""
+
+    def save(self, first_slot: int, out: NDArray[np.uint8], /) -> None: ...
+
+    def restore(self, first_slot: int, saved: NDArray[np.uint8], /) -> None: ...
 
 
 class Linear(NamedTuple):
@@ -36,6 +59,22 @@ class Rotary(NamedTuple):
     magnitude: float = 1.0
 
 
+class KeyBias(NamedTuple):
+    """The bias that keys were given before `rotary` turned them."""
+
+    values: Floats
+    rotary: Rotary
+
+
+class LowRankUpdate(NamedTuple):
+    """In an adapter's rows, x base^T gains scale * (x a^T) b^T."""
+
+    base: Matrix
+    a: Matrix
+    b: Matrix
+    scale: float
+
+
 class KVShape(NamedTuple):
     heads: int
     head_dim: int
@@ -45,7 +84,7 @@ class Ops(Protocol):
     """The ops on one batch. `samebit.spec` defines their results on a CPU."""
 
     def embed(self, table: Matrix) -> Tensor:
-        """The batch's input."""
+        """The batch's input: its tokens' rows, or those that were supplied in their place."""
 
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
         """One output a layer. Layers that share an input should share a call."""
@@ -63,22 +102,33 @@ class Ops(Protocol):
     def rope(self, x: Tensor, rotations: Tensor) -> Tensor: ...
 
     def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cache: KVLayer, window: int | None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cache: KVLayer,
+        window: int | None,
+        key_bias: KeyBias | None,
     ) -> Tensor:
-        """Writes the keys and values to the cache, then attends to the cache alone."""
+        """Writes the keys and values to the cache, then attends to the cache alone.
+
+        A large `key_bias` would use up all of FP8's precision, so that cache leaves it out.
+        """
 
 
 class Forward(Protocol):
     """A compiled forward pass. It holds the output of its last run."""
 
-    def run(self, chunks: Sequence[Chunk], block_size: int) -> Sequence[int]:
+    def run(
+        self, chunks: Sequence[Chunk], block_size: int, adapters: Mapping[str, Adapter]
+    ) -> Sequence[int]:
         """Returns the rows whose keys or values were not finite."""
 
     def pick(self, head: Matrix, queries: Sequence[Query]) -> Sequence[Pick | None]:
         """Rows count through the whole batch. A row whose logits are not finite has no pick."""
 
-    def output(self, rows: int) -> Floats:
-        """A copy of the first rows."""
+    def output(self, rows: Sequence[int]) -> Floats:
+        """A copy of these rows."""
 
 
 class Backend(Protocol):
@@ -90,12 +140,17 @@ class Backend(Protocol):
     def description(self) -> str:
         """What runs the ops, for the start-up log."""
 
-    def matrix(self, weight_type: WeightType, outputs: int, inputs: int) -> Matrix: ...
+    def matrix(
+        self, weight_type: WeightType, outputs: int, inputs: int, group: int | None = None
+    ) -> Matrix:
+        """In FP8, each `group` inputs of a row share a scale. By default the whole row does."""
 
-    def kv_slot_bytes(self, shape: KVShape) -> int:
+    def adapter(self, updates: Sequence[LowRankUpdate]) -> Adapter: ...
+
+    def kv_slot_bytes(self, shape: KVShape, kv_format: KVFormat) -> int:
         """What one token takes in one layer."""
 
-    def kv_layer(self, shape: KVShape, slots: int) -> KVLayer: ...
+    def kv_layer(self, shape: KVShape, kv_format: KVFormat, slots: int) -> KVLayer: ...
 
     def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Forward:
         """`forward` must make the same calls for every batch: it may be called only once."""

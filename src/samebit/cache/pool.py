@@ -1,7 +1,7 @@
 """The pool of KV blocks, and the index of those whose contents are known."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from samebit.cache.keys import BlockKey
 
@@ -13,8 +13,11 @@ class BlockPool:
     untouched ones, so the pool's memory is touched only as it fills, and idle ones go out last.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(
+        self, capacity: int, on_evict: Callable[[int, BlockKey], None] | None = None
+    ) -> None:
         self.capacity = capacity
+        self._on_evict = on_evict
         self._touched = 0
         self._empty: list[int] = []
         self._holders: dict[int, int] = {}
@@ -35,10 +38,12 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def acquire(self, found: Sequence[int], fresh: int) -> list[int] | None:
-        """Holds the blocks that a lookup found and `fresh` more, or, if they do not fit, none."""
-        if self.held + sum(block in self._idle for block in found) + fresh > self.capacity:
-            return None
+    def fits(self, found: Sequence[int], fresh: int) -> bool:
+        return self.held + sum(block in self._idle for block in found) + fresh <= self.capacity
+
+    def acquire(self, found: Sequence[int], fresh: int) -> list[int]:
+        """Holds the blocks that a lookup found, and `fresh` more. They must fit."""
+        assert self.fits(found, fresh)
         for block in found:
             self._hold(block)
         return [*found, *(self._hold(self._vacate()) for _ in range(fresh))]
@@ -67,6 +72,11 @@ class BlockPool:
             self.release([block])
         return published
 
+    def withdraw(self, block: int) -> None:
+        """Unpublishes a held block whose contents have proved bad."""
+        if (key := self._key_of.pop(block, None)) is not None:
+            del self._block_of[key]
+
     def forget(self) -> None:
         """Withdraws all keys. Sequences keep the blocks that they hold."""
         self._empty.extend(self._idle)
@@ -94,5 +104,8 @@ class BlockPool:
             self._touched += 1
             return self._touched - 1
         block, _ = self._idle.popitem(last=False)
-        del self._block_of[self._key_of.pop(block)]
+        key = self._key_of.pop(block)
+        del self._block_of[key]
+        if self._on_evict:
+            self._on_evict(block, key)
         return block

@@ -84,7 +84,9 @@ def _converse(conversation: _Conversation, model: str) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
-            import readline  # noqa: F401  # importing it gives `input` editing and history
+            import readline  # importing it gives `input` editing and history
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
         print(_GREETING.format(model))
     for line in _lines("\n> " if interactive else ""):
         if line in ("/exit", "/quit"):
@@ -102,9 +104,17 @@ def _converse(conversation: _Conversation, model: str) -> None:
 
 
 def _lines(prompt: str) -> Iterator[str]:
-    with suppress(EOFError):
-        while True:
-            if line := input(prompt).removeprefix("\ufeff").strip():
-                yield line
-    if prompt:
-        print()
+    while True:
+        try:
+            line = input(prompt).removeprefix("\ufeff").strip()
+        except EOFError:
+            print(end="\n" * bool(prompt))
+            return
+        except UnicodeDecodeError as error:
+            raise InvalidRequestError(f"The input is not {error.encoding} text.") from error
+        except KeyboardInterrupt:
+            if not prompt:
+                raise
+            continue  # at the prompt it only abandons the line
+        if line:
+            yield line

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -26,6 +27,8 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         models = {model_argument, model} - {None}
         if len(models) > 1:
             raise ConfigError("Name the model once: as an argument, or with --model.")
+        if not models and any(isinstance(x, list | tuple) and len(x) > 1 for x in options.values()):
+            raise ConfigError("Put MODEL before the flags: one of them took it as its own value.")
         given = {setting.name: _value(setting, options.pop(setting.name)) for setting in settings}
         command(EngineArgs(*models, **given), **options)  # type: ignore[arg-type]
 
@@ -47,7 +50,9 @@ def _flag_for(setting: dataclasses.Field[Any]) -> inspect.Parameter:
     spelling = flag(setting.name)
     if setting.default is True:
         spelling += f"/{flag(f'no_{setting.name}')}"
-    kind = str | None if setting.type == _OBJECT else setting.type
+    kind = (
+        str | None if setting.type == _OBJECT or setting.name == "max_model_len" else setting.type
+    )
     return _parameter(
         setting.name, kind, setting.default, typer.Option(spelling, help=setting.metadata["help"])
     )
@@ -57,7 +62,16 @@ def _parameter(name: str, kind: Any, default: object, info: object) -> inspect.P
     return inspect.Parameter(name, _KEYWORD, default=default, annotation=Annotated[kind, info])
 
 
+def _length(text: str) -> object:
+    """As in vLLM, 8k is 8,000, 8K is 8,192, and auto is the default."""
+    if match := re.fullmatch(r"(-?\d{1,12})([kKmM]?)", text):
+        return int(match[1]) * {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}[match[2]]
+    return None if text == "auto" else text
+
+
 def _value(setting: dataclasses.Field[Any], given: Any) -> Any:
+    if given is not None and setting.name == "max_model_len":
+        return _length(given)
     if given is None or setting.type != _OBJECT:
         return given
     try:

@@ -12,7 +12,7 @@ from samebit.errors import SamebitError
 from samebit.version import __version__
 
 # As in vLLM, these flags take every word up to the next flag.
-_LIST_FLAGS = {"--served-model-name"}
+_LIST_FLAGS = {"--served-model-name", "--lora-modules"}
 
 app = typer.Typer(
     add_completion=False,

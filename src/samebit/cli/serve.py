@@ -18,6 +18,9 @@ def serve(
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="One or more names for the model. Default: MODEL.")
     ] = None,
+    lora_modules: Annotated[
+        list[str] | None, typer.Option(help="One or more adapters to serve, as name=path.")
+    ] = None,
     uvicorn_log_level: Annotated[
         Literal["trace", "debug", "info", "warning", "error", "critical"],
         typer.Option(help="The level of the HTTP server's own log."),
@@ -28,5 +31,10 @@ def serve(
 
     log_to_stderr(logging.INFO)
     listener.serve(
-        args, host=host, port=port, model_names=served_model_name or (), log_level=uvicorn_log_level
+        args,
+        host=host,
+        port=port,
+        model_names=served_model_name or (),
+        lora_modules=lora_modules or (),
+        log_level=uvicorn_log_level,
     )

@@ -4,50 +4,18 @@ All of it runs on the caller's side, before the step loop hears of the request.
 """
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+import hashlib
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NotRequired, TypeAlias, TypedDict
 
-from samebit.errors import InvalidRequestError, brief, did_you_mean
-from samebit.sampling.params import SamplingParams, token_id_list
+from samebit.engine.adapters import AdapterStore
+from samebit.engine.prompts import Prompt, ReadPrompt, read_prompt
+from samebit.engine.served import ServedModel
+from samebit.errors import InvalidRequestError, brief
+from samebit.loading.lora import LoadedAdapter
+from samebit.sampling.params import SamplingParams
 from samebit.sampling.seeds import derived_seed, fresh_seed
-from samebit.text.chat_template import ChatTemplate
-from samebit.text.tokenizer import Tokenizer
-
-
-class TextPrompt(TypedDict):
-    prompt: str
-    cache_salt: NotRequired[str | None]
-
-
-class TokensPrompt(TypedDict):
-    prompt_token_ids: Sequence[int]
-    prompt: NotRequired[str | None]  # the text that the ids stand for, only to be handed back
-    cache_salt: NotRequired[str | None]
-
-
-Prompt: TypeAlias = str | Sequence[int] | TextPrompt | TokensPrompt
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServedModel:
-    """What callers may know of the loaded model."""
-
-    name: str
-    fingerprint: str
-    tokenizer: Tokenizer
-    template: ChatTemplate | None
-    vocab_size: int
-    max_model_len: int
-    eos_token_ids: frozenset[int]
-    sampling_defaults: Mapping[str, Any]
-
-    def chat_template(self) -> ChatTemplate:
-        if self.template is None:
-            raise InvalidRequestError(
-                "This model has no chat template. Give one with --chat-template.", "messages"
-            )
-        return self.template
+from samebit.step import ModelInput
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -56,21 +24,29 @@ class Request:
 
     id: Hashable
     prompt: str | None
-    prompt_ids: tuple[int, ...]
+    input: ModelInput
+    real_ids: Sequence[int]  # the prompt's ids, less any placeholders for embeddings
+    adapter: LoadedAdapter | None  # held here, so that no reload can take it away
+    fingerprint: str
     cache_salt: str | None
     params: SamplingParams
     seed: int
     max_tokens: int  # no more than the context has room for
     stop_ids: frozenset[int]
 
+    @property
+    def prompt_ids(self) -> tuple[int, ...]:
+        return self.input.token_ids
 
+
+@dataclass(frozen=True)
 class Admission:
     """Safe to share between threads."""
 
-    def __init__(self, model: ServedModel, engine_seed: int | None, max_logprobs: int) -> None:
-        self.model = model
-        self.engine_seed = engine_seed
-        self._max_logprobs = max_logprobs
+    model: ServedModel
+    adapters: AdapterStore
+    engine_seed: int | None
+    max_logprobs: int
 
     def admit(
         self,
@@ -78,73 +54,63 @@ class Admission:
         prompt: Prompt,
         params: SamplingParams,
         *,
+        adapter: LoadedAdapter | None = None,
         add_special_tokens: bool = True,
         seed_source: int | str | None = None,
     ) -> Request:
         """Under an engine seed, a missing seed derives from `seed_source`, or else the prompt."""
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"Expected SamplingParams, not {brief(params)}.")
-        params = dataclasses.replace(params)
-        text, ids, salt = self._read_prompt(prompt, add_special_tokens)
-        room = self.model.max_model_len - (params.max_tokens != 0)
-        if (keep := params.truncate_prompt_tokens) is not None:
-            keep = max(1, self.model.max_model_len - (params.max_tokens or 1)) if keep < 0 else keep
-            text, ids = (text, ids) if len(ids) <= keep else (None, ids[-keep:])
-        if len(ids) > room:
-            raise InvalidRequestError(
-                f"The prompt has {len(ids)} tokens, and this model's maximum context length is "
-                f"{self.model.max_model_len} tokens, output included. Shorten the prompt.",
-                "prompt",
-            )
-        room = self.model.max_model_len - len(ids)
+        model, params = self.model, dataclasses.replace(params)
+        read = self._fitted(
+            read_prompt(model, prompt, add_special_tokens=add_special_tokens), params
+        )
+        room = model.max_model_len - read.input.end
         stop_ids = frozenset(params.stop_token_ids or ())
-        stop_ids |= frozenset() if params.ignore_eos else self.model.eos_token_ids
+        stop_ids |= frozenset() if params.ignore_eos else model.eos_token_ids
         self._check_params(params, stop_ids, room)
+        if read.has_placeholders and params.prompt_logprobs is not None:
+            message = "prompt_logprobs needs tokens to score, and prompt_embeds has none."
+            raise InvalidRequestError(message, "prompt_logprobs")
         return Request(
             id=request_id,
-            prompt=text,
-            prompt_ids=tuple(ids),
-            cache_salt=salt,
+            prompt=read.text,
+            input=dataclasses.replace(read.input, adapter=adapter.digest if adapter else None),
+            real_ids=read.real_ids,
+            adapter=adapter,
+            fingerprint=fingerprint_with(model, adapter),
+            cache_salt=read.cache_salt,
             params=params,
-            seed=self._seed(params, ids if seed_source is None else seed_source),
+            seed=self._seed(params, read.input, seed_source),
             max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
             stop_ids=stop_ids,
         )
 
-    def _read_prompt(
-        self, prompt: Prompt, add_special_tokens: bool
-    ) -> tuple[str | None, list[int], str | None]:
-        given: Mapping[str, Any]
-        if isinstance(prompt, Mapping):
-            given = {name: value for name, value in prompt.items() if value is not None}
-        else:
-            given = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        for name, value in given.items():
-            if name not in (known := TokensPrompt.__annotations__):
-                hint = did_you_mean(str(name), known)
-                raise InvalidRequestError(f"A prompt has no field {brief(name)}.{hint}", "prompt")
-            if name != "prompt_token_ids" and not isinstance(value, str):
-                raise InvalidRequestError(f"{name} must be a string, not {brief(value)}.", name)
-        if "prompt_token_ids" in given:
-            ids = token_id_list("prompt", given["prompt_token_ids"])
-        else:
-            text = given.get("prompt", "")
-            ids = self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        if not ids or not given.keys() - {"cache_salt"}:
-            raise InvalidRequestError("The prompt is empty. It needs at least one token.", "prompt")
-        self._check_ids("prompt", ids)
-        return given.get("prompt"), ids, given.get("cache_salt")
+    def _fitted(self, prompt: ReadPrompt, params: SamplingParams) -> ReadPrompt:
+        """The prompt, cut only if that was asked for."""
+        limit, keep = self.model.max_model_len, params.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(1, limit - (1 if params.max_tokens is None else params.max_tokens))
+            if self.model.limit_is_the_pools and keep < prompt.input.end:
+                raise InvalidRequestError(
+                    "truncate_prompt_tokens=-1 would make the answer depend on the size of the KV "
+                    "pool, which limits the context here. Give a number, or set --max-model-len.",
+                    "truncate_prompt_tokens",
+                )
+        prompt = prompt.tail(keep) if keep else prompt
+        if prompt.input.end + (params.max_tokens != 0) > limit:
+            raise InvalidRequestError(
+                f"The prompt has {prompt.input.end} tokens, and this model's maximum context "
+                f"length is {limit} tokens, output included. Shorten the prompt.",
+                "prompt",
+            )
+        return prompt
 
     def _check_params(self, params: SamplingParams, stop_ids: frozenset[int], room: int) -> None:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            self._check_ids(name, list(getattr(params, name) or ()))
+            self.model.check_ids(name, list(getattr(params, name) or ()))
         for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(params, name) or 0) > self._max_logprobs:
-                raise InvalidRequestError(
-                    f"{name} asks for {count} alternatives, and --max-logprobs allows "
-                    f"{self._max_logprobs}.",
-                    name,
-                )
+            self.check_top_count(name, getattr(params, name) or 0)
         if params.min_tokens > room:
             raise InvalidRequestError(
                 f"min_tokens is {params.min_tokens}, and the context has room for {room} more.",
@@ -156,16 +122,21 @@ class Admission:
                 "min_tokens cannot be met: every allowed token is a stop token.", "min_tokens"
             )
 
-    def _check_ids(self, name: str, ids: list[int]) -> None:
-        size = self.model.vocab_size
-        if ids and not 0 <= min(ids) <= max(ids) < size:
-            outside = min(ids) if min(ids) < 0 else max(ids)
-            raise InvalidRequestError(
-                f"{name} holds the token id {brief(outside)}, outside the vocabulary of {size}.",
-                name,
-            )
+    def check_top_count(self, name: str, count: int) -> None:
+        if count > self.max_logprobs:
+            message = f"{name} is {brief(count)}, and --max-logprobs allows {self.max_logprobs}."
+            raise InvalidRequestError(message, name)
 
-    def _seed(self, params: SamplingParams, source: int | str | list[int]) -> int:
+    def _seed(self, params: SamplingParams, prompt: ModelInput, source: int | str | None) -> int:
         if params.seed is not None:
             return params.seed
-        return fresh_seed() if self.engine_seed is None else derived_seed(self.engine_seed, source)
+        if self.engine_seed is None:
+            return fresh_seed()
+        if source is not None:
+            return derived_seed(self.engine_seed, source)
+        spans = [[span.start, hashlib.sha256(span.data).hexdigest()] for span in prompt.embeddings]
+        return derived_seed(self.engine_seed, [*prompt.token_ids, *spans])
+
+
+def fingerprint_with(model: ServedModel, adapter: LoadedAdapter | None) -> str:
+    return f"{model.fingerprint}-lora-{adapter.digest[:16]}" if adapter else model.fingerprint

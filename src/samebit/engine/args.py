@@ -1,70 +1,172 @@
 """The engine's settings. The command-line flags are generated from this class."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from samebit.errors import ConfigError, brief, did_you_mean
 from samebit.sampling.params import INT32_MAX, SEED_RANGE
 from samebit.text.chat_template import DEFAULT_TODAY
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
 
 
-def _setting(default: Any, help: str, within: tuple[int, int] | None = None) -> Any:
-    return field(default=default, metadata={"help": help, "within": within})
+class _Rule(NamedTuple):
+    expected: str
+    holds: Callable[[Any], bool]
+
+
+def _integer(low: int, high: int) -> _Rule:
+    return _Rule(f"an integer from {low} to {high}", lambda x: type(x) is int and low <= x <= high)
+
+
+def _number(expected: str, holds: Callable[[float], bool]) -> _Rule:
+    return _Rule(
+        expected, lambda x: isinstance(x, int | float) and type(x) is not bool and holds(x)
+    )
+
+
+def _one_of(*names: str) -> _Rule:
+    return _Rule(f"one of {', '.join(names)}", lambda x: isinstance(x, str) and x in names)
+
+
+def _is_date(value: Any) -> bool:
+    try:
+        datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+_TEXT = _Rule("a string", lambda x: isinstance(x, str))
+_SWITCH = _Rule("true or false", lambda x: isinstance(x, bool))
+_OBJECT = _Rule("a JSON object", lambda x: isinstance(x, dict) and all(map(_TEXT.holds, x)))
+_COUNT = _integer(1, 2**30)
+
+
+def _setting(default: Any, rule: _Rule, help: str) -> Any:
+    return field(default=default, metadata={"rule": rule, "help": help})
+
+
+def _inert(default: Any, rule: _Rule, why: str) -> Any:
+    """One of vLLM's that cannot change an answer here."""
+    return field(default=default, metadata={"rule": rule, "help": f"Accepted: {why}.", "why": why})
 
 
 @dataclass(slots=True)
 class EngineArgs:
     """The names are vLLM's. A bad value raises `ConfigError` when an engine is made from it."""
 
-    model: str = _setting(DEFAULT_MODEL, "A Hub id or a folder.")
-    revision: str | None = _setting(None, "A branch, tag or commit of the Hub repository.")
-    tokenizer: str | None = _setting(None, "A Hub id or a folder. Default: the model's own.")
+    model: str = _setting(DEFAULT_MODEL, _TEXT, "A Hub id or a folder.")
+    revision: str | None = _setting(None, _TEXT, "A branch, tag or commit of the Hub repository.")
+    tokenizer: str | None = _setting(None, _TEXT, "A Hub id or a folder. Default: the model's own.")
     hf_overrides: dict[str, Any] | None = _setting(
-        None, "A JSON object whose keys replace those of config.json. A null unsets its key."
+        None,
+        _OBJECT,
+        "A JSON object whose keys replace those of config.json. A null unsets its key.",
     )
-    chat_template: str | None = _setting(None, "A Jinja file or text, in place of the model's.")
-    chat_template_date: str = _setting(DEFAULT_TODAY, "The date that templates see as today.")
+    generation_config: str = _setting(
+        "auto", _one_of("auto", "vllm"), "vllm sets the model's own sampling defaults aside."
+    )
+    chat_template: str | None = _setting(
+        None, _TEXT, "A Jinja file or text, in place of the model's."
+    )
+    chat_template_date: str = _setting(
+        DEFAULT_TODAY,
+        _Rule(f"a date such as {DEFAULT_TODAY}", _is_date),
+        "The date that templates see as today.",
+    )
+
+    quantization: str | None = _setting(
+        None,
+        _one_of("fp8", "compressed-tensors"),
+        "fp8 rounds the linear layers as they load. An FP8 checkpoint needs no flag.",
+    )
+    kv_cache_dtype: str = _setting(
+        "auto",
+        _one_of("auto", "float16", "fp8", "fp8_e4m3"),
+        "auto, float16, fp8 or fp8_e4m3. auto is float16.",
+    )
+
     max_model_len: int | None = _setting(
         None,
+        _COUNT,
         "Most tokens of prompt plus output. Default: the model's limit, or what the KV pool holds.",
-        (1, 2**30),
     )
-    max_num_seqs: int = _setting(256, "Most sequences that run at once.", (1, 2**16))
+    max_num_seqs: int = _setting(256, _integer(1, 2**16), "Most sequences that run at once.")
     max_num_batched_tokens: int = _setting(
-        512, "Most tokens in a step. Longer prompts are computed in chunks.", (1, 2**17)
+        512, _integer(1, 2**17), "Most tokens in a step. Longer prompts are computed in chunks."
     )
     block_size: int = _setting(
-        16, "Tokens in a KV block. Multiples of 16 are the fastest.", (1, 2**16)
+        16, _integer(1, 2**16), "Tokens in a KV block. Multiples of 16 are the fastest."
     )
     num_gpu_blocks_override: int | None = _setting(
-        None, "The exact number of blocks in the KV pool.", (1, 2**30)
+        None, _COUNT, "The exact number of blocks in the KV pool."
     )
     gpu_memory_utilization: float | None = _setting(
         None,
+        _number("above 0 and at most 1", lambda share: 0 < share <= 1),
         "Caps weights plus KV pool at this share of RAM. Default: the pool may take half of what "
         "is free after loading. It is touched only as it fills.",
     )
-    enable_prefix_caching: bool = _setting(True, "Reuse the KV blocks of shared prefixes.")
-    max_logprobs: int = _setting(20, "Most alternatives a request may ask for.", (0, INT32_MAX))
+    enable_prefix_caching: bool = _setting(True, _SWITCH, "Reuse the KV blocks of shared prefixes.")
+    swap_space: float = _setting(
+        0.0,
+        _number("a number of GiB", lambda gib: 0 <= gib <= 2**20),
+        "GiB of temporary file for blocks that the prefix cache evicts.",
+    )
+
+    speculative_config: dict[str, Any] | None = _setting(
+        None,
+        _OBJECT,
+        "A JSON object with method, model, num_speculative_tokens and so on.",
+    )
+    speculative_model: str | None = _setting(
+        None, _TEXT, "A draft model, an MLP speculator, or [ngram]."
+    )
+    num_speculative_tokens: int | None = _setting(
+        None, _COUNT, "Most drafts of a sequence in a step."
+    )
+    ngram_prompt_lookup_min: int | None = _setting(None, _COUNT, "The shortest n-gram to look up.")
+    ngram_prompt_lookup_max: int | None = _setting(None, _COUNT, "The longest n-gram to look up.")
+
+    enable_prompt_embeds: bool = _setting(
+        False, _SWITCH, "Take supplied embeddings over HTTP. Python always takes them."
+    )
+    enable_lora: bool = _setting(False, _SWITCH, "Take LoRA adapters.")
+    max_lora_rank: int | None = _setting(None, _COUNT, "Refuse adapters of a higher rank.")
+    max_cpu_loras: int = _setting(8, _COUNT, "How many unused adapters stay in memory.")
+
+    max_logprobs: int = _setting(
+        20, _integer(0, INT32_MAX), "Most alternatives a request may ask for."
+    )
     seed: int | None = _setting(
-        None, "Derive the seeds of requests that have none from this, so reruns repeat.", SEED_RANGE
+        None,
+        _integer(*SEED_RANGE),
+        "Derive the seeds of requests that have none from this, so reruns repeat.",
     )
     threads: int | None = _setting(
-        None, "Compute threads. Default: one for each core that the process may use.", (1, 1024)
+        None,
+        _integer(1, 1024),
+        "Compute threads. Default: one for each core that the process may use.",
     )
-    disable_log_stats: bool = _setting(False, "Do not log throughput every ten seconds.")
-    disable_log_requests: bool = _setting(False, "Do not log a line for each finished request.")
-    dtype: str = _setting("auto", "Accepted. Weights keep their type, and activations are float32.")
-    enforce_eager: bool = _setting(False, "Accepted. A CPU has no graphs to turn off.")
-    trust_remote_code: bool = _setting(False, "Accepted. A model's own code is never run.")
-    use_v2_block_manager: bool = _setting(False, "Accepted. There is one block manager.")
-    enable_chunked_prefill: bool = _setting(True, "Accepted. Prefill is always chunked.")
+    disable_log_stats: bool = _setting(False, _SWITCH, "Do not log throughput every ten seconds.")
+    disable_log_requests: bool = _setting(
+        False, _SWITCH, "Do not log a line for each finished request."
+    )
+
+    dtype: str = _inert(
+        "auto",
+        _one_of("auto", "bfloat16", "float16", "half", "float32", "float"),
+        "weights keep their stored type, and activations are float32",
+    )
+    enforce_eager: bool = _inert(False, _SWITCH, "a CPU has no graphs to turn off")
+    trust_remote_code: bool = _inert(False, _SWITCH, "a model's own code is never run")
+    use_v2_block_manager: bool = _inert(False, _SWITCH, "there is one block manager")
+    enable_chunked_prefill: bool = _inert(True, _SWITCH, "prefill is always chunked")
+    max_loras: int | None = _inert(None, _COUNT, "a batch may hold any number of adapters")
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
@@ -81,68 +183,38 @@ class AsyncEngineArgs(EngineArgs):
 
 
 def checked(given: EngineArgs) -> EngineArgs:
-    """A copy with paths as strings, or a `ConfigError` that names the flag at fault."""
+    """A copy in plain values, or a `ConfigError` that names the flag at fault."""
     values: dict[str, Any] = {}
     for setting in fields(given):
-        value = getattr(given, setting.name)
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        values[setting.name] = value = setting.default if value is None else value
-        if value is not None and (
-            expected := _unmet(setting.name, setting.type, value, setting.metadata["within"])
-        ):
-            raise ConfigError(f"{flag(setting.name)} must be {expected}, not {brief(value)}.")
+        value, rule = _plain(setting.name, getattr(given, setting.name)), setting.metadata["rule"]
+        if value is not None and not rule.holds(value):
+            raise ConfigError(f"{flag(setting.name)} must be {rule.expected}, not {brief(value)}.")
+        values[setting.name] = setting.default if value is None else value
     return EngineArgs(**values)
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if name == "dtype" and value is not None:
+        return str(value).removeprefix("torch.")
+    return None if name == "max_model_len" and value == -1 else value
 
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _unmet(name: str, kind: object, value: Any, within: tuple[int, int] | None) -> str | None:
-    """What the value should have been, if it is not that."""
-    if within:
-        met = type(value) is int and within[0] <= value <= within[1]
-        expected = f"an integer from {within[0]} to {within[1]}"
-    elif name == "gpu_memory_utilization":
-        met = type(value) is not bool and isinstance(value, int | float) and 0 < value <= 1
-        expected = "above 0 and at most 1"
-    elif name == "dtype":
-        met, expected = str(value).removeprefix("torch.") in DTYPES, f"one of {', '.join(DTYPES)}"
-    elif name == "chat_template_date":
-        met, expected = _is_date(value), f"a date such as {DEFAULT_TODAY}"
-    elif kind is bool:
-        met, expected = isinstance(value, bool), "true or false"
-    elif kind == dict[str, Any] | None:
-        met = isinstance(value, dict) and all(isinstance(key, str) for key in value)
-        expected = "a JSON object"
-    else:
-        met, expected = isinstance(value, str), "a string"
-    return None if met else expected
-
-
-def _is_date(value: Any) -> bool:
-    try:
-        datetime.fromisoformat(value)
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
 def notes_on_inert_settings(args: EngineArgs) -> list[str]:
-    """One line for each setting that was given but cannot change an answer here."""
-    notes = [
-        (
-            args.dtype != "auto",
-            f"--dtype {args.dtype}",
-            "weights keep their stored type, and activations are float32",
-        ),
-        (args.enforce_eager, "--enforce-eager", "a CPU has no graphs to turn off"),
-        (args.trust_remote_code, "--trust-remote-code", "a model's own code is never run"),
-        (args.use_v2_block_manager, "--use-v2-block-manager", "there is one block manager"),
-        (
-            not args.enable_chunked_prefill,
-            "--no-enable-chunked-prefill",
-            "chunks give the same bits as a whole prompt",
-        ),
-    ]
-    return [f"{given} changes nothing: {why}." for is_set, given, why in notes if is_set]
+    """One line for each setting that was given but has nothing to do."""
+    notes = []
+    for setting in fields(args):
+        if "why" in setting.metadata and (value := getattr(args, setting.name)) != setting.default:
+            given = flag(setting.name if value else f"no_{setting.name}")
+            given += "" if isinstance(value, bool) else f" {value}"
+            notes.append(f"{given} changes nothing: {setting.metadata['why']}.")
+    if args.swap_space and not args.enable_prefix_caching:
+        notes.append(
+            "--swap-space changes nothing: swap is a tier of the prefix cache, which is off."
+        )
+    return notes

@@ -5,10 +5,12 @@ from collections.abc import AsyncGenerator, Hashable
 from contextlib import aclosing
 from typing import Self
 
-from samebit.engine.admission import Prompt, Request
+from samebit.engine.adapters import LoRARequest
+from samebit.engine.admission import Request
 from samebit.engine.args import EngineArgs
 from samebit.engine.handle import EngineHandle
 from samebit.engine.outputs import RequestOutput
+from samebit.engine.prompts import Prompt
 from samebit.errors import InvalidRequestError, brief
 from samebit.sampling.params import SamplingParams
 
@@ -29,12 +31,18 @@ class AsyncLLM(EngineHandle):
         return cls(engine_args)
 
     async def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams, request_id: Hashable
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams,
+        request_id: Hashable,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput]:
         """Yields outputs as tokens arrive. Closing or cancelling it aborts the request."""
         background = self._background
         # No await comes before the submission, so an `abort` from another task cannot miss it.
-        request = background.admission.admit(request_id, prompt, sampling_params)
+        adapter = background.admission.adapters.resolve(lora_request)
+        request = background.admission.admit(request_id, prompt, sampling_params, adapter=adapter)
         if self._live.setdefault(request_id, request) is not request:
             raise InvalidRequestError(
                 f"Request {brief(request_id)} is already running.", "request_id"

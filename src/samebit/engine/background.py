@@ -28,6 +28,7 @@ class BackgroundEngine:
 
     def __init__(self, args: EngineArgs) -> None:
         self.admission, self.engine = build_engine(args)
+        self.args = args
         self.model = self.admission.model
         self.stats = Stats(
             self.engine.scheduler,
@@ -133,7 +134,7 @@ class BackgroundEngine:
             self._deliver([delta for request in requests for delta in self.engine.abort(request)])
 
     def _reset_prefix_cache(self, done: Future[None]) -> None:
-        self.engine.scheduler.pool.forget()
+        self.engine.scheduler.tables.forget()
         done.set_result(None)
 
     def _deliver(self, deltas: list[Delta]) -> None:

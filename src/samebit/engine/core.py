@@ -4,12 +4,14 @@ import itertools
 from typing import NamedTuple
 
 from samebit.cache.keys import root_key
-from samebit.engine.admission import Request, ServedModel
+from samebit.engine.admission import Request
+from samebit.engine.served import ServedModel
 from samebit.engine.stopping import TextStopChecker
 from samebit.runner.runner import Runner
 from samebit.sampling.draw import DrawRule, Pick
 from samebit.scheduler.scheduler import Progress, Scheduler
 from samebit.scheduler.sequence import Finish, Sequence
+from samebit.speculation.speculator import Speculator
 
 
 class Delta(NamedTuple):
@@ -34,18 +36,30 @@ class _Choice(NamedTuple):
 class Engine:
     """For one thread only: `BackgroundEngine` runs it."""
 
-    def __init__(self, model: ServedModel, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        scheduler: Scheduler,
+        runner: Runner,
+        speculator: Speculator | None = None,
+    ) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self.speculator = speculator
+        runner.keeps_hidden = bool(speculator and speculator.drafter.wants_hidden)
         self._model = model
         self._sequence_ids = itertools.count()
         self._choices: dict[Sequence, _Choice] = {}
         self._unfinished: dict[Request, dict[Sequence, None]] = {}
 
     def step(self) -> list[Delta]:
-        plan = self.scheduler.schedule()
+        plan = self.scheduler.schedule(self.speculator.propose if self.speculator else None)
         result = self.runner.execute(plan)
-        deltas = [self._delta(progress) for progress in self.scheduler.commit(plan, result)]
+        progress = self.scheduler.commit(plan, result)
+        if self.speculator:
+            self.speculator.learn(progress, result.chunks)
+            self.speculator.retain(self.scheduler.running)
+        deltas = [self._delta(step) for step in progress]
         for delta in deltas:
             if delta.error:
                 self.abort(delta.request)
@@ -54,14 +68,16 @@ class Engine:
     def add(self, request: Request) -> None:
         params = request.params
         self._unfinished[request] = {}
+        if request.adapter:
+            self.runner.adapters[request.adapter.digest] = request.adapter.weights
         for number in range(params.n):
             text = TextStopChecker(self._model, request)
             sequence = Sequence(
                 id=next(self._sequence_ids),
-                prompt_ids=request.prompt_ids,
+                prompt=request.input,
                 root_key=root_key(self._model.fingerprint, request.cache_salt),
                 max_tokens=request.max_tokens,
-                draws=DrawRule(params, request.seed, number, request.prompt_ids, request.stop_ids),
+                draws=DrawRule(params, request.seed, number, request.real_ids, request.stop_ids),
                 stop_checker=text,
                 top_count=params.logprobs,
                 prompt_top_count=params.prompt_logprobs if number == 0 else None,

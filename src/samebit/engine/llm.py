@@ -11,15 +11,20 @@ from typing import Any, TypeAlias
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-from samebit.engine.admission import Prompt, Request
+from samebit.engine.adapters import LoRARequest
+from samebit.engine.admission import Request
 from samebit.engine.args import DEFAULT_MODEL, EngineArgs
 from samebit.engine.handle import EngineHandle
 from samebit.engine.outputs import RequestOutput
+from samebit.engine.prompts import Prompt, chat_prompt
 from samebit.errors import InvalidRequestError, brief
 from samebit.sampling.params import RequestOutputKind, SamplingParams
 
 Message: TypeAlias = Mapping[str, Any]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+
+Adapters: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM(EngineHandle):
@@ -41,13 +46,16 @@ class LLM(EngineHandle):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is refused, none is run.
 
-        `sampling_params` is one for all or one for each. `use_tqdm` shows a progress bar on a
-        terminal.
+        `sampling_params` and `lora_request` are each one for all or one for each. `use_tqdm` shows
+        a progress bar on a terminal.
         """
-        requests = self._admit(_as_batch(prompts), sampling_params, add_special_tokens=True)
+        requests = self._admit(
+            _as_batch(prompts), sampling_params, lora_request, add_special_tokens=True
+        )
         return self._run(requests, use_tqdm)
 
     def chat(
@@ -56,6 +64,7 @@ class LLM(EngineHandle):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -67,15 +76,18 @@ class LLM(EngineHandle):
             and isinstance(messages[0], list | tuple)
         )
         prompts = [
-            self._model.chat_template().render(
+            chat_prompt(
+                self._model,
                 conversation,
+                lambda _, array: array,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,
             )
             for conversation in (messages if is_batch else [messages])
         ]
-        return self._run(self._admit(prompts, sampling_params, add_special_tokens=False), use_tqdm)
+        requests = self._admit(prompts, sampling_params, lora_request, add_special_tokens=False)
+        return self._run(requests, use_tqdm)
 
     def reset_prefix_cache(self) -> bool:
         """Makes later requests start cold. It always succeeds."""
@@ -83,28 +95,30 @@ class LLM(EngineHandle):
         return True
 
     def _admit(
-        self, prompts: Sequence[Prompt], params: Params, *, add_special_tokens: bool
+        self, prompts: Sequence[Prompt], params: Params, lora: Adapters, *, add_special_tokens: bool
     ) -> list[Request]:
+        admission, count = self._background.admission, len(prompts)
         params = self.get_default_sampling_params() if params is None else params
-        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise InvalidRequestError(
-                f"Got {len(prompts)} prompts and {len(each)} sampling_params.", "sampling_params"
-            )
+        loras = _one_each("lora_request", lora, count)
+        distinct = {id(request): request for request in loras}  # each is read once, so all agree
+        adapters = {key: admission.adapters.resolve(request) for key, request in distinct.items()}
         with self._numbering:
+            numbers = range(self._requests_made, self._requests_made + count)
+            each = zip(
+                numbers, prompts, _one_each("sampling_params", params, count), loras, strict=True
+            )
             requests = [
-                self._background.admission.admit(
+                admission.admit(
                     str(number),
                     prompt,
                     _final_only(own),
+                    adapter=adapters[id(request)],
                     add_special_tokens=add_special_tokens,
                     seed_source=number,
                 )
-                for number, (prompt, own) in enumerate(
-                    zip(prompts, each, strict=True), self._requests_made
-                )
+                for number, prompt, own, request in each
             ]
-            self._requests_made += len(requests)
+            self._requests_made += count
         return requests
 
     def _run(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
@@ -136,6 +150,13 @@ def _as_batch(prompts: Any) -> Sequence[Prompt]:
     if not isinstance(prompts, Sequence) or isinstance(prompts, bytes):
         raise InvalidRequestError(f"Expected a prompt or a list, not {brief(prompts)}.", "prompts")
     return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
+
+
+def _one_each(name: str, given: object, count: int) -> Sequence[object]:
+    each = given if isinstance(given, list | tuple) else [given] * count
+    if len(each) != count:
+        raise InvalidRequestError(f"Got {count} prompts and {len(each)} {name}.", name)
+    return each
 
 
 def _final_only(params: object) -> SamplingParams:

@@ -6,9 +6,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from samebit.engine.admission import Request, ServedModel
+from samebit.engine.admission import Request
 from samebit.engine.core import Delta
 from samebit.engine.outputs import RequestOutput
+from samebit.engine.served import ServedModel
 from samebit.engine.transcript import Transcript
 from samebit.errors import EngineDeadError
 

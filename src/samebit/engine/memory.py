@@ -72,6 +72,15 @@ def _blocks(
     return min(most, budget // block_bytes), "--gpu-memory-utilization"
 
 
+def swap_pages(args: EngineArgs, block_bytes: int) -> int:
+    pages = int(args.swap_space * 2**30) // block_bytes
+    if args.swap_space and not pages:
+        raise ConfigError(
+            f"--swap-space {args.swap_space} GiB is less than a block, {size(block_bytes)}."
+        )
+    return pages if args.enable_prefix_caching else 0
+
+
 def size(count_bytes: int) -> str:
     return (
         f"{count_bytes / 2**30:.1f} GiB"

@@ -108,13 +108,16 @@ class Stats:
     def _log_throughput(self, now: float) -> None:
         then, prompt_tokens, generation_tokens = self._logged
         self._logged = (now, self.prompt_tokens, self.generation_tokens)
+        accepted, drafted = self.counts.accepted_tokens, self.counts.draft_tokens
+        drafts = f", drafts accepted {accepted / drafted:.1%}" if drafted else ""
         logger.info(
             "Prompt %.0f tokens/s, generation %.1f tokens/s, %d running, %d waiting, "
-            "KV pool %.1f%% in use, prefix cache hit rate %.1f%%.",
+            "KV pool %.1f%% in use, prefix cache hit rate %.1f%%%s.",
             (self.prompt_tokens - prompt_tokens) / (now - then),
             (self.generation_tokens - generation_tokens) / (now - then),
             self.running,
             self.waiting,
             100 * self.kv_usage,
             100 * self.counts.cache_hit_tokens / max(1, self.counts.cache_query_tokens),
+            drafts,
         )

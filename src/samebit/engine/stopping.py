@@ -1,6 +1,7 @@
 """The stop checker that the engine hands the scheduler. It writes the choice's text as it goes."""
 
-from samebit.engine.admission import Request, ServedModel
+from samebit.engine.admission import Request
+from samebit.engine.served import ServedModel
 from samebit.scheduler.sequence import Finish
 from samebit.text.detokenizer import Detokenizer
 from samebit.text.stop_strings import StopStrings
@@ -12,7 +13,7 @@ class TextStopChecker:
         self._request = request
         self._eos_token_ids = model.eos_token_ids - set(params.stop_token_ids or ())
         self._detokenizer = Detokenizer(
-            model.tokenizer, request.prompt_ids, skip_special_tokens=params.skip_special_tokens
+            model.tokenizer, request.real_ids, skip_special_tokens=params.skip_special_tokens
         )
         self._stops = StopStrings(
             params.stop_strings, include_stop=params.include_stop_str_in_output

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from samebit.engine.admission import Request, ServedModel
+from samebit.engine.admission import Request
 from samebit.engine.core import Delta
 from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
+from samebit.engine.served import ServedModel
 from samebit.errors import GenerationError
 from samebit.sampling.draw import Pick
 from samebit.sampling.params import RequestOutputKind
@@ -75,7 +76,7 @@ class Transcript:
             finished=self.finished,
             num_cached_tokens=self._cached_tokens,
             seed=self._request.seed,
-            system_fingerprint=self._model.fingerprint,
+            system_fingerprint=self._request.fingerprint,
         )
 
     def _completion(self, index: int, *, clear: bool) -> CompletionOutput:

@@ -36,7 +36,7 @@ class StoredTensor:
 
         The file is read and not mapped, so that loading never holds a second copy of the weights.
         """
-        rows = self.shape[0]
+        rows = self.shape[0] if self.shape else 1
         row_bytes = self.size_bytes // rows
         step = max(1, SLAB_BYTES // row_bytes // 64) * 64
         buffer = np.empty(min(step, rows) * row_bytes, np.uint8)
@@ -47,6 +47,17 @@ class StoredTensor:
                 if file.readinto(slab.data) != len(slab):
                     raise ModelError(f"{self.path} ends inside the tensor {brief(self.name)}.")
                 yield first, slab
+
+    def floats(self) -> NDArray[np.float32]:
+        """All its values, flat."""
+        return np.concatenate([widen(slab, self.dtype) for _, slab in self.slabs()])
+
+
+def widen(data: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
+    """The exact values of some stored bytes."""
+    if dtype == "BF16":
+        return np.asarray(np.left_shift(data.view("<u2"), 16, dtype=np.uint32)).view(np.float32)
+    return data.view("<f2" if dtype == "F16" else "<f4").astype(np.float32)
 
 
 def shard_names(folder: Path) -> list[str]:

@@ -5,6 +5,8 @@ push to the repository cannot change a server's answers behind its back.
 """
 
 import logging
+import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from samebit.loading.checkpoint import INDEX_FILE, shard_names
 
 logger = logging.getLogger(__name__)
 
-SMALL_FILES = [
+SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -22,21 +24,22 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     INDEX_FILE,
-]
+)
 
 
 class ModelSource:
     """A folder or a Hub id. The weights come last, so that a refusal costs no gigabytes."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self._name = name
-        self._is_local = Path(name).expanduser().is_dir() and name != ""
-        if not self._is_local:
-            self.folder = self._snapshot(SMALL_FILES, revision)
-        elif revision is None:
-            self.folder = Path(name).expanduser()
-        else:
+    def __init__(
+        self, name: str, revision: str | None = None, files: Sequence[str] = SMALL_FILES
+    ) -> None:
+        self._name, local = name, os.path.expanduser(name)
+        self._is_local = os.path.isdir(local)
+        if self._is_local and revision is not None:
             raise ConfigError(f"--revision applies to a Hub id, and {brief(name)} is a folder.")
+        if not self._is_local and (name.startswith((".", "/", "~")) or os.path.isfile(name)):
+            raise ModelError(f"{brief(name, 200)} is not a folder. Give the one with {files[0]}.")
+        self.folder = Path(local) if self._is_local else self._snapshot([*files], revision)
 
     def fetch_weights(self) -> None:
         shards = shard_names(self.folder)
@@ -45,18 +48,28 @@ class ModelSource:
             self._download(shards, revision=self.folder.name)  # a snapshot is named for its commit
 
     def _snapshot(self, files: list[str], revision: str | None) -> Path:
-        from huggingface_hub import errors, snapshot_download  # slow, and a folder needs none of it
+        """Another program may have cached some of the files. Those that it left would be missed."""
+        import huggingface_hub as hub  # slow, and a folder needs none of it
+        from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 
-        if self._name.startswith((".", "/", "~")) or Path(self._name).is_file():
-            raise ModelError(
-                f"{brief(self._name, 200)} is not a folder. Give the one with config.json."
+        with suppress(LocalEntryNotFoundError, HFValidationError):
+            # This raises if the cache has the repository's listing and lacks a file that is in it.
+            cached = Path(
+                hub.snapshot_download(
+                    self._name, revision=revision, allow_patterns=files, local_files_only=True
+                )
             )
-        with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
-            cached = snapshot_download(
-                self._name, revision=revision, allow_patterns=files, local_files_only=True
-            )
-            if (Path(cached) / "tokenizer.json").exists():
-                return Path(cached)
+            with suppress(hub.errors.CachedRepoTreeNotFoundError):
+                hub.get_cached_repo_tree(self._name, revision=cached.name)
+                return cached
+            if all(hub.try_to_load_from_cache(self._name, f, revision=cached.name) for f in files):
+                return cached  # each is there, or is known not to exist
+            if hub.constants.HF_HUB_OFFLINE:
+                logger.warning(
+                    "Offline, and the cache cannot show that it has all of %s.", self._name
+                )
+                return cached
+            revision = cached.name
         return self._download(files, revision)
 
     def _download(self, files: list[str], revision: str | None) -> Path:

@@ -4,14 +4,16 @@ import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from samebit.errors import InvalidRequestError, ModelError, brief
+from samebit.errors import InvalidRequestError, ModelError, brief, did_you_mean
 from samebit.loading.files import read_json
+from samebit.loading.quantization import Fp8Layout, parse_quantization
 from samebit.models.config import DecoderConfig
 from samebit.models.families import FAMILIES
+from samebit.models.rope import LOOSE_ROPE_KEYS
 from samebit.sampling.params import SamplingParams, token_id_list
 
 logger = logging.getLogger(__name__)
@@ -28,44 +30,76 @@ INERT_KEYS = {
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
 class ModelSettings(NamedTuple):
     config: DecoderConfig
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]  # by the names of SamplingParams' fields
 
+    fp8_layout: Fp8Layout | None
 
-def read_settings(folder: Path, overrides: Mapping[str, Any]) -> ModelSettings:
-    config = read_json(folder / "config.json") | dict(overrides)
+
+def read_settings(
+    folder: Path, overrides: Mapping[str, Any], *, own_defaults: bool = True
+) -> ModelSettings:
+    config = _overridden(read_json(folder / "config.json"), overrides)
     generation = read_json(folder / "generation_config.json", optional=True)
     try:
-        eos = generation.get("eos_token_id")
-        eos = config.get("eos_token_id") if eos is None else eos
-        eos_ids = token_id_list("eos_token_id", [eos] if isinstance(eos, int) else eos or [])
-        defaults = _sampling_defaults(generation)
+        sources = (overrides, generation, config)
+        eos: object = next(
+            (s["eos_token_id"] for s in sources if s.get("eos_token_id") is not None), []
+        )
+        eos_ids = token_id_list("eos_token_id", [eos] if isinstance(eos, int) else eos)
+        defaults = _sampling_defaults(generation) if own_defaults else {}
     except InvalidRequestError as error:
         raise ModelError(f"The model's generation settings are invalid: {error}") from error
-    return ModelSettings(parse_config(config), frozenset(eos_ids), defaults)
+    layout = parse_quantization(config.pop("quantization_config", None))
+    return ModelSettings(parse_config(config), frozenset(eos_ids), defaults, layout)
 
 
 def parse_config(config: Mapping[str, Any]) -> DecoderConfig:
-    family = _family_of(config)
+    return validated(
+        _family_of(config), without_inert_keys(config), "config.json", overridable=True
+    )
+
+
+def without_inert_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if not _is_inert(key)}
+
+
+def validated(
+    schema: type[Schema], given: Mapping[str, Any], where: str, *, overridable: bool = False
+) -> Schema:
+    """Raises a one-line `ModelError` that names the first setting at fault."""
     try:
-        return family.model_validate({k: v for k, v in config.items() if not _is_inert(k)})
+        return schema.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         name = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
-            remedy = ""
-            if len(problem["loc"]) == 1 and name != "quantization_config":
+            hint = did_you_mean(name, schema.model_fields)
+            message = f"samebit does not implement {brief(name)}.{hint}"
+            if overridable and len(problem["loc"]) == 1:
                 unset = json.dumps({name: None})
-                remedy = f" If it does not affect the model, pass --hf-overrides '{unset}'."
-            message = f"samebit does not implement {brief(name)} for {family.architecture}.{remedy}"
+                message += f" If it does not affect the model, pass --hf-overrides '{unset}'."
         elif problem["type"] == "missing":
             message = f"{name} is missing."
         else:
             subject = f"{name} is {brief(problem['input'])}: " if name else ""
             message = f"{subject}{problem['msg'].removeprefix('Value error, ')}."
-        raise ModelError(f"In config.json, {message}") from error
+        raise ModelError(f"In {where}, {message}") from error
+
+
+def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """RoPE's base and its scaling are each replaced, whichever spelling either side uses."""
+    for spelling in ("rope_parameters", "rope_scaling"):
+        if isinstance(group := config.get(spelling), dict):
+            config |= {key: group.pop(key) for key in LOOSE_ROPE_KEYS if key in group}
+        if "rope_parameters" in overrides or "rope_scaling" in overrides:
+            config.pop(spelling, None)
+    return config | dict(overrides)
 
 
 def _family_of(config: Mapping[str, Any]) -> type[DecoderConfig]:

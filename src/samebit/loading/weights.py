@@ -5,79 +5,109 @@ import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samebit.backends.base import Backend, Floats, Linear, Matrix, WeightType
 from samebit.errors import ModelError, brief
-from samebit.loading.checkpoint import StoredTensor
+from samebit.loading.checkpoint import StoredTensor, widen
+from samebit.loading.quantization import UNUSED_SCALES, Fp8Layout
 
 logger = logging.getLogger(__name__)
 
 WEIGHT_TYPES: dict[str, WeightType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+FP8 = "F8_E4M3"
 MAX_READERS = 16
 
-Sink = Callable[[int, NDArray[np.uint8]], None]
+
+class _Use(NamedTuple):
+    """What becomes of one tensor."""
+
+    take: Callable[[int, NDArray[np.uint8]], None]  # its first row, and the bytes of whole rows
+    size_bytes: int
+    treatment: object = None  # all else that decides the values, for the digest
 
 
 class WeightLoader:
     """Implements `Weights`. What it hands out is empty until `read` has returned.
 
-    Names and shapes are thus all checked before the slow part begins.
+    Names and shapes are thus all checked before the slow part begins. `layout` describes an FP8
+    checkpoint, and `quantize` rounds the linear layers of any other to FP8.
     """
 
-    def __init__(self, tensors: Mapping[str, StoredTensor], backend: Backend) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[str, StoredTensor],
+        backend: Backend,
+        layout: Fp8Layout | None = None,
+        *,
+        quantize: bool = False,
+    ) -> None:
+        self.linears: dict[str, Linear] = {}
         self._tensors = tensors
         self._backend = backend
-        self._sinks: dict[str, Sink] = {}
+        self._layout = layout
+        self._quantize = quantize and layout is None
+        self._uses: dict[str, _Use] = {}
         self._copies: dict[str, str] = {}
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
-        tensor = self._find(name, (outputs, inputs))
+        tensor = self._find(name, (outputs, inputs), WEIGHT_TYPES)
         matrix = self._backend.matrix(WEIGHT_TYPES[tensor.dtype], outputs, inputs)
-        self._sinks[name] = matrix.fill
+        self._uses[name] = _Use(matrix.fill, tensor.size_bytes)
         return matrix
 
     def vector(self, name: str, length: int) -> Floats:
-        tensor = self._find(name, (length,))
+        tensor = self._find(name, (length,), WEIGHT_TYPES)
         vector = np.empty(length, np.float32)
 
-        def fill(first: int, data: NDArray[np.uint8]) -> None:
+        def take(first: int, data: NDArray[np.uint8]) -> None:
             values = widen(data, tensor.dtype)
             vector[first : first + len(values)] = values
 
-        self._sinks[name] = fill
+        self._uses[name] = _Use(take, tensor.size_bytes)
         return vector
 
+    def head(self, name: str, outputs: int, inputs: int) -> Matrix:
+        stored = self._tensors.get(f"{name}.weight")
+        if self._layout and stored and stored.dtype == FP8:
+            return self._scaled(self._layout, name, outputs, inputs)
+        return self.matrix(f"{name}.weight", outputs, inputs)
+
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool) -> Linear:
-        weight = self.matrix(f"{name}.weight", outputs, inputs)
-        return Linear(weight, self.vector(f"{name}.bias", outputs) if bias else None)
+        weight = (self._quantized if self._quantize else self.head)(name, outputs, inputs)
+        self.linears[name] = Linear(weight, self.vector(f"{name}.bias", outputs) if bias else None)
+        return self.linears[name]
 
     def tie(self, name: str, original: str) -> None:
         if name in self._tensors:
-            self._find(name, self._tensors[original].shape)
+            self._find(name, self._tensors[original].shape, WEIGHT_TYPES)
             self._copies[name] = original
 
     @property
     def size_bytes(self) -> int:
-        """Of the tensors that were asked for."""
-        return sum(self._tensors[name].size_bytes for name in self._sinks)
+        """In memory, of the tensors that were asked for."""
+        return sum(use.size_bytes for use in self._uses.values())
 
     def refuse_leftovers(self) -> None:
-        leftovers = self._tensors.keys() - self._sinks.keys() - self._copies.keys()
+        leftovers = self._tensors.keys() - self._uses.keys() - self._copies.keys()
         derived = {name for name in leftovers if name.endswith(".rotary_emb.inv_freq")}
-        if unknown := leftovers - derived:
+        scales = {name for name in leftovers if self._layout and UNUSED_SCALES.fullmatch(name)}
+        if unknown := leftovers - derived - scales:
             raise ModelError(
                 f"The checkpoint holds tensors that its config has no use for: {listed(unknown)}."
             )
         if derived:
             logger.info("Skipping %s: RoPE's frequencies follow from the config.", listed(derived))
+        if scales:
+            reason = "activations stay float32, and the KV cache is scaled token by token"
+            logger.info("Skipping %s: %s.", listed(scales), reason)
 
     def read(self, threads: int) -> str:
         """Fills all that was handed out. Returns a digest that ignores how it was sharded."""
-        names = [*self._sinks, *self._copies]
+        names = [*self._uses, *self._copies]
         executor = ThreadPoolExecutor(min(threads, MAX_READERS))
         try:
             digests = dict(zip(names, executor.map(self._read_one, names), strict=True))
@@ -85,35 +115,77 @@ class WeightLoader:
             executor.shutdown(cancel_futures=True)
         for name, original in self._copies.items():
             if digests.pop(name) != digests[original]:
-                raise ModelError(f"tie_word_embeddings is set, but {name} differs from {original}.")
+                raise ModelError(f"The config ties them, but {name} differs from {original}.")
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
     def _read_one(self, name: str) -> str:
-        tensor, sink = self._tensors[name], self._sinks.get(name)
-        digest = hashlib.sha256(json.dumps([tensor.dtype, tensor.shape]).encode())
+        tensor, use = self._tensors[name], self._uses.get(name)
+        treatment = [use.treatment] if use and use.treatment else []
+        digest = hashlib.sha256(json.dumps([tensor.dtype, tensor.shape, *treatment]).encode())
         for first, slab in tensor.slabs():
             digest.update(slab.data)
-            if sink:
-                sink(first, slab)
+            if use:
+                use.take(first, slab)
         return digest.hexdigest()
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def _quantized(self, module: str, outputs: int, inputs: int) -> Matrix:
+        tensor = self._find(f"{module}.weight", (outputs, inputs), WEIGHT_TYPES)
+        matrix = self._backend.matrix("fp8", outputs, inputs)
+
+        def take(first: int, data: NDArray[np.uint8]) -> None:
+            matrix.fill_quantized(first, _finite(widen(data, tensor.dtype), tensor.name))
+
+        self._uses[tensor.name] = _Use(take, outputs * inputs, "fp8 by row")
+        return matrix
+
+    def _scaled(self, layout: Fp8Layout, module: str, outputs: int, inputs: int) -> Matrix:
+        weight = self._find(f"{module}.weight", (outputs, inputs), [FP8])
+        scale = self._find(f"{module}.{layout.scale_name}", None, WEIGHT_TYPES)
+        if layout.skips(module):
+            raise ModelError(f"{weight.name} is FP8, but quantization_config says to skip it.")
+        block = next((b for b in layout.blocks if b.fits(scale.shape, outputs, inputs)), None)
+        if block is None:
+            shapes = " or ".join(str(list(b.grid(outputs, inputs))) for b in layout.blocks)
+            raise ModelError(
+                f"{scale.name} has the shape {list(scale.shape)}, but the config implies {shapes}."
+            )
+        matrix = self._backend.matrix("fp8", outputs, inputs, block.columns)
+
+        def take_weights(first: int, data: NDArray[np.uint8]) -> None:
+            if (data & 0x7F).max() == 0x7F:
+                raise ModelError(f"{weight.name} holds a NaN.")
+            matrix.fill(first, data)
+
+        def take_scales(first: int, _: NDArray[np.uint8]) -> None:
+            if first == 0:  # they are few, and a block's rows may span slabs
+                scales = _finite(scale.floats(), scale.name)
+                matrix.fill_scales(0, block.by_output(scales, outputs, inputs).reshape(-1))
+
+        self._uses[weight.name] = _Use(take_weights, weight.size_bytes, block)
+        self._uses[scale.name] = _Use(take_scales, 4 * outputs * block.grid(outputs, inputs)[1])
+        return matrix
+
+    def _find(
+        self, name: str, shape: tuple[int, ...] | None, dtypes: Iterable[str]
+    ) -> StoredTensor:
         if (tensor := self._tensors.get(name)) is None:
             raise ModelError(f"The checkpoint lacks the tensor {name}.")
-        if tensor.dtype not in WEIGHT_TYPES:
-            raise ModelError(f"{name} is {tensor.dtype}, not one of {', '.join(WEIGHT_TYPES)}.")
-        if tensor.shape != shape:
+        if tensor.dtype not in dtypes:
+            hint = " The config has no quantization_config." * (
+                tensor.dtype == FP8 and not self._layout
+            )
+            raise ModelError(f"{name} is {tensor.dtype}, not one of {', '.join(dtypes)}.{hint}")
+        if shape is not None and tensor.shape != shape:
             raise ModelError(
                 f"{name} has the shape {list(tensor.shape)}, but the config implies {list(shape)}."
             )
         return tensor
 
 
-def widen(data: NDArray[Any], dtype: str) -> Floats:
-    """The exact values of some stored bytes."""
-    if dtype == "BF16":
-        return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    return data.view("<f2" if dtype == "F16" else "<f4").astype(np.float32)
+def _finite(values: Floats, name: str) -> Floats:
+    if not np.isfinite(values).all():
+        raise ModelError(f"{name} holds a NaN or an infinity.")
+    return values
 
 
 def listed(names: Iterable[str], most: int = 3) -> str:

@@ -1,10 +1,14 @@
 """What the families' `config.json` files have in common."""
 
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
+from samebit.backends.base import Rotary
 from samebit.models.rope import RopeSettings, YarnRope, respell_rope
+
+Window = Annotated[int, Field(gt=0, lt=2**31)]
 
 
 class LayerOptions(NamedTuple):
@@ -29,13 +33,18 @@ class DecoderConfig(BaseModel):
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
-    head_dim: int = Field(gt=0, multiple_of=2)
+    head_dim: int = Field(gt=0, le=1024, multiple_of=2)
     max_position_embeddings: PositiveInt
     rms_norm_eps: float = Field(1e-6, ge=0)
     tie_word_embeddings: bool = False
     rope_parameters: RopeSettings
     hidden_act: Literal["silu"] = "silu"
     rope_interleaved: Literal[False] = False
+    is_causal: Literal[True] = True
+
+    @cached_property
+    def rotary(self) -> Rotary:
+        return self.rope_parameters.rotary(self.head_dim)
 
     @property
     def context_limit(self) -> int:

@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from samebit.backends.base import Floats, KVLayer, KVShape, Linear, Matrix, Ops, Tensor
+from samebit.backends.base import (
+    Floats,
+    KeyBias,
+    KVLayer,
+    KVShape,
+    Linear,
+    Matrix,
+    Ops,
+    Tensor,
+)
 from samebit.models.config import DecoderConfig, LayerOptions
 
 
@@ -15,6 +24,9 @@ class Weights(Protocol):
     def vector(self, name: str, length: int) -> Floats: ...
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool) -> Linear: ...
+
+    def head(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """A layer's matrix as it is stored, FP8 or not."""
 
     def tie(self, name: str, original: str) -> None:
         """`name` may be absent, or a copy of `original`."""
@@ -36,6 +48,9 @@ class Attention:
         if options.qk_norm:
             self.q_norm = weights.vector(f"{name}.q_norm.weight", head_dim)
             self.k_norm = weights.vector(f"{name}.k_norm.weight", head_dim)
+        self.key_bias = None
+        if self.k_proj.bias is not None and not options.qk_norm:
+            self.key_bias = KeyBias(self.k_proj.bias, config.rotary)
         self.options = options
         self.epsilon = config.rms_norm_eps
 
@@ -45,7 +60,7 @@ class Attention:
             queries = ops.rms_norm(queries, self.q_norm, self.epsilon)
             keys = ops.rms_norm(keys, self.k_norm, self.epsilon)
         queries, keys = ops.rope(queries, rotations), ops.rope(keys, rotations)
-        attended = ops.attention(queries, keys, values, cache, self.options.window)
+        attended = ops.attention(queries, keys, values, cache, self.options.window, self.key_bias)
         (out,) = ops.linear(attended, self.o_proj)
         return out
 
@@ -86,7 +101,7 @@ class Decoder:
         shape = (config.vocab_size, config.hidden_size)
         self.config = config
         self.kv_shape = KVShape(config.num_key_value_heads, config.head_dim)
-        self.rotary = config.rope_parameters.rotary(config.head_dim)
+
         self.embed_tokens = weights.matrix("model.embed_tokens.weight", *shape)
         self.layers = [Layer(config, weights, index) for index in range(config.num_hidden_layers)]
         self.norm = weights.vector("model.norm.weight", config.hidden_size)
@@ -94,12 +109,12 @@ class Decoder:
             weights.tie("lm_head.weight", "model.embed_tokens.weight")
             self.lm_head = self.embed_tokens
         else:
-            self.lm_head = weights.matrix("lm_head.weight", *shape)
+            self.lm_head = weights.head("lm_head", *shape)
 
     def __call__(self, ops: Ops, caches: Sequence[KVLayer]) -> Tensor:
         """The final hidden states. The runner applies `lm_head` to the rows that need logits."""
         x = ops.embed(self.embed_tokens)
-        rotations = ops.rotations(self.rotary)
+        rotations = ops.rotations(self.config.rotary)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(ops, x, rotations, cache)
         return ops.rms_norm(x, self.norm, self.config.rms_norm_eps)

@@ -2,9 +2,9 @@
 
 from typing import Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, model_validator
 
-from samebit.models.config import DecoderConfig, LayerOptions
+from samebit.models.config import DecoderConfig, LayerOptions, Window
 
 
 class Qwen2Config(DecoderConfig):
@@ -12,7 +12,7 @@ class Qwen2Config(DecoderConfig):
     model_type = "qwen2"
 
     use_sliding_window: bool = False
-    sliding_window: PositiveInt | None = 4096
+    sliding_window: Window | None = 4096
     max_window_layers: NonNegativeInt = 28  # despite its name, the first layer that has a window
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
     use_mrope: Literal[False] = False

@@ -10,7 +10,7 @@ class Qwen3Config(Qwen2Config):
     architecture = "Qwen3ForCausalLM"
     model_type = "qwen3"
 
-    head_dim: int = Field(128, gt=0, multiple_of=2)
+    head_dim: int = Field(128, gt=0, le=1024, multiple_of=2)
     attention_bias: bool = False
 
     def layer(self, index: int) -> LayerOptions:

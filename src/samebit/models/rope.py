@@ -12,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, m
 
 from samebit.backends.base import Rotary
 
+LOOSE_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")  # older configs have them at the top
+
 _TAU = Decimal("6.283185307179586476925286766559005768394")
 _PRECISE = Context(prec=40, rounding=ROUND_HALF_EVEN, Emin=-999, Emax=999, traps=[])
 
@@ -84,6 +86,8 @@ class YarnRope(_ScaledRope):
     beta_slow: PositiveFloat = 1.0
     truncate: bool = True
     attention_factor: PositiveFloat | None = None
+    attn_factor: PositiveFloat = 1.0  # vLLM's: it multiplies the magnitude
+    finetuned: bool = Field(False, exclude=True)  # a note on training
     mscale: float = Field(0.0, ge=0)
     mscale_all_dim: float = Field(0.0, ge=0)
 
@@ -100,6 +104,9 @@ class YarnRope(_ScaledRope):
         return [self._slowed(rate, (pair - first) / width) for pair, rate in enumerate(turns)]
 
     def _magnitude(self) -> Decimal:
+        return self._usual_magnitude() * Decimal(self.attn_factor)
+
+    def _usual_magnitude(self) -> Decimal:
         if self.attention_factor is not None:
             return Decimal(self.attention_factor)
         growth = Decimal(self.factor).ln() / 10
@@ -116,8 +123,7 @@ RopeSettings = Annotated[
 def respell_rope(given: dict[str, Any]) -> dict[str, Any]:
     """Gathers a config's older spellings (`rope_theta`, `rope_scaling`) into `rope_parameters`."""
     settings = dict(given)
-    loose = ("rope_theta", "partial_rotary_factor")
-    rope = {name: settings.pop(name) for name in loose if name in settings}
+    rope = {name: settings.pop(name) for name in LOOSE_ROPE_KEYS if name in settings}
     for spelling in ("rope_parameters", "rope_scaling"):
         group = settings.pop(spelling, {})
         if not isinstance(group, dict):

@@ -3,9 +3,12 @@
 import logging
 from collections.abc import Sequence
 from itertools import accumulate, islice
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
-from samebit.backends.base import Backend
+from samebit.backends.base import Adapter, Backend, KVFormat
 from samebit.models.decoder import Decoder
+from samebit.runner.swap_file import SwapFile
 from samebit.step import Chunk, ChunkResult, Query, StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
@@ -13,46 +16,76 @@ logger = logging.getLogger(__name__)
 NOT_FINITE = "The model produced a NaN or an infinity for this request."
 
 
-def kv_block_bytes(model: Decoder, backend: Backend, block_size: int) -> int:
-    return len(model.layers) * backend.kv_slot_bytes(model.kv_shape) * block_size
+class RunnerShape(NamedTuple):
+    kv_format: KVFormat
+    blocks: int
+    block_size: int
+    max_rows: int
+
+
+def kv_block_bytes(model: Decoder, backend: Backend, kv_format: KVFormat, block_size: int) -> int:
+    return len(model.layers) * backend.kv_slot_bytes(model.kv_shape, kv_format) * block_size
 
 
 class Runner:
     def __init__(
-        self, model: Decoder, backend: Backend, *, blocks: int, block_size: int, max_rows: int
+        self, model: Decoder, backend: Backend, shape: RunnerShape, *, swaps: bool = False
     ) -> None:
-        self.caches = [backend.kv_layer(model.kv_shape, blocks * block_size) for _ in model.layers]
+        kv_format, blocks, block_size, max_rows = shape
+        self.shape = shape
+        self.caches = [
+            backend.kv_layer(model.kv_shape, kv_format, blocks * block_size) for _ in model.layers
+        ]
+        # By digest. An adapter stays here for as long as a request or a name holds on to it.
+        self.adapters: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
+        self.keeps_hidden = False
         self._forward = backend.compile(lambda ops: model(ops, self.caches), max_rows)
         self._head = model.lm_head
-        self._block_size = block_size
+        block_bytes = kv_block_bytes(model, backend, kv_format, block_size)
+        self._swap = SwapFile(self.caches, block_size, block_bytes) if swaps else None
 
     def execute(self, plan: StepPlan) -> StepResult:
-        """Never raises: a chunk that cannot be computed gets an error, and no other does."""
-        return StepResult(tuple(self._isolate_failures(plan.chunks)))
+        """A chunk that cannot be computed gets an error, and no other does."""
+        swap = self._swap
+        unsaved = tuple(t.page for t in plan.spills if not (swap and swap.spill(t)))
+        results = {}
+        for chunk in plan.chunks:
+            if lost := tuple(t.page for t in chunk.restores if not (swap and swap.restore(t))):
+                results[chunk.sequence_id] = ChunkResult(lost_pages=lost)
+        ready = [chunk for chunk in plan.chunks if chunk.sequence_id not in results]
+        ready.sort(key=lambda chunk: chunk.input.adapter or "")  # one product for each adapter
+        for chunk, result in zip(ready, self._isolate_failures(ready), strict=True):
+            results[chunk.sequence_id] = result
+        return StepResult(tuple(results[chunk.sequence_id] for chunk in plan.chunks), unsaved)
 
     def _isolate_failures(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         try:
-            return self._run(chunks)
+            return self._run(chunks) if chunks else []
         except Exception as error:
-            if len(chunks) == 1:
+            if len(chunks) == 1 and not chunks[0].drafts:
                 logger.exception("A step failed for sequence %d.", chunks[0].sequence_id)
                 return [ChunkResult(error=f"A step failed with {type(error).__name__}: {error}")]
         # A chunk has the same bits alone as in a batch, so the innocent ones lose only time.
-        return [self._isolate_failures([chunk])[0] for chunk in chunks]
+        return [self._isolate_failures([chunk.without_drafts()])[0] for chunk in chunks]
 
     def _run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        broken_rows = self._forward.run(chunks, self._block_size)
+        broken_rows = self._forward.run(chunks, self.shape.block_size, self.adapters)
         edges = [0, *accumulate(len(chunk.input.token_ids) for chunk in chunks)]
         queries = [
             Query(first_row + row, token, top_count)
             for chunk, first_row in zip(chunks, edges, strict=False)
             for row, token, top_count in chunk.queries
         ]
-        answers = iter(self._forward.pick(self._head, queries))
+        answers = zip(queries, self._forward.pick(self._head, queries), strict=True)
         results = []
         for chunk, begin, end in zip(chunks, edges, edges[1:], strict=False):
-            picks = tuple(pick for pick in islice(answers, len(chunk.queries)) if pick is not None)
-            broken = any(begin <= row < end for row in broken_rows)
-            failed = broken or len(picks) < len(chunk.queries)
-            results.append(ChunkResult(error=NOT_FINITE) if failed else ChunkResult(picks))
+            own = list(islice(answers, len(chunk.queries)))
+            failed = [query.row for query, pick in own if pick is None]
+            sound_end = min([end, *failed, *(row for row in broken_rows if begin <= row < end)])
+            if sound_end < end - chunk.drafts:
+                results.append(ChunkResult(error=NOT_FINITE))
+                continue
+            sound = [(query.row, pick) for query, pick in own if pick and query.row < sound_end]
+            hidden = self._forward.output([row for row, _ in sound]) if self.keeps_hidden else None
+            results.append(ChunkResult(tuple(pick for _, pick in sound), hidden=hidden))
         return results

@@ -23,7 +23,7 @@ class RequestOutputKind(enum.Enum):
 
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
-    """How to generate. The names and defaults are vLLM's, and docs/reference.md explains them.
+    """How to generate. The names and defaults are vLLM's, and docs/sampling.md explains them.
 
     A bad value raises `InvalidRequestError`. The engine takes a copy when it admits a request.
     """
@@ -107,7 +107,11 @@ class SamplingParams:
             if not isinstance(self.logit_bias, Mapping):
                 raise _refusal("logit_bias", "a mapping from token ids to numbers", self.logit_bias)
             biases = [_real("logit_bias", bias, -100, 100) for bias in self.logit_bias.values()]
-            ids = token_id_list("logit_bias", self.logit_bias.keys())
+            keys: Iterable[object] = self.logit_bias  # JSON spells them as strings
+            numbers = (
+                int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 20 else k for k in keys
+            )
+            ids = token_id_list("logit_bias", numbers)
             self.logit_bias = dict(zip(ids, biases, strict=True))
 
 
@@ -115,7 +119,7 @@ def token_id_list(name: str, ids: object) -> list[int]:
     """A copy of `ids` as plain integers. NumPy's are welcome, and floats and booleans are not."""
     items = _as_list(name, ids, "a list of token ids")
     for item in items:
-        if type(item) is not int and not _is_integer(item):
+        if type(item) is not int and not is_integer(item):
             raise InvalidRequestError(f"{name} holds {brief(item)}, which is no token id.", name)
     return [int(item) for item in items]  # type: ignore[call-overload]
 
@@ -126,12 +130,12 @@ def _as_list(name: str, value: object, expected: str) -> list[object]:
     return list(value.tolist() if hasattr(value, "tolist") else value)
 
 
-def _is_integer(value: object) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _integer(name: str, value: int, low: int, high: int) -> int:
-    if not _is_integer(value) or not low <= value <= high:
+    if not is_integer(value) or not low <= value <= high:
         raise _refusal(name, f"an integer from {low} to {high}", value)
     return int(value)
 

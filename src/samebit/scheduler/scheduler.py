@@ -1,30 +1,39 @@
 """Decides what each step computes, and takes in what it produced."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import islice
+from typing import NamedTuple, TypeAlias
 
-from samebit.cache.keys import BlockKey
-from samebit.cache.pool import BlockPool
 from samebit.sampling.draw import Draw, Pick
 from samebit.scheduler.sequence import Finish, Sequence
+from samebit.scheduler.tables import BlockTables
 from samebit.step import Chunk, ChunkResult, StepPlan, StepResult
+
+# Given the most drafts that each decoding sequence could use, and the rows that the step has
+# anyway, guesses their next tokens. Nothing it returns can change an answer.
+Propose: TypeAlias = Callable[[Mapping[Sequence, int], int], Mapping[Sequence, list[int]]]
 
 
 class SchedulerLimits(NamedTuple):
-    block_size: int
     max_sequences: int
     max_step_tokens: int
-    prefix_caching: bool = True
 
 
 @dataclass
 class SchedulerCounts:
-    """Totals since the start. The cache's count each sequence's first admission only."""
+    """Totals since the start. The cache's count each sequence's first chunk only."""
 
     preemptions: int = 0
     cache_query_tokens: int = 0
     cache_hit_tokens: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    swapped_out_blocks: int = 0
+    swapped_in_blocks: int = 0
+    swap_failures: int = 0
 
 
 class Progress(NamedTuple):
@@ -41,13 +50,14 @@ class Scheduler:
     """First come, first served, under one budget of tokens a step.
 
     A sequence is admitted only when all before it have had their whole gap, so at most the last
-    running one is in mid-prompt, and decoding is never squeezed out. The pool must have room for
-    the longest sequence: the oldest can then always advance.
+    running one is in mid-prompt, and decoding is never squeezed out. Drafts get what is left. The
+    pool must have room for the longest sequence: the oldest can then always advance.
     """
 
-    def __init__(self, limits: SchedulerLimits, pool: BlockPool) -> None:
+    def __init__(self, limits: SchedulerLimits, tables: BlockTables) -> None:
         self.limits = limits
-        self.pool = pool
+        self.tables = tables
+        self.pool = tables.pool
         self.counts = SchedulerCounts()
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # oldest first
@@ -57,33 +67,35 @@ class Scheduler:
         return bool(self.running or self.waiting)
 
     def add(self, sequence: Sequence) -> None:
-        longest = len(sequence.prompt_ids) + sequence.max_tokens
-        assert sequence.prompt_ids and self._blocks_for(longest) <= self.pool.capacity
+        longest = sequence.prompt.end + sequence.max_tokens
+        assert sequence.known and self.tables.blocks_for(longest) <= self.pool.capacity
         self.waiting[sequence.id] = sequence
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, lost_pages: Collection[int] = ()) -> None:
         """Between steps only. Removing a sequence that has already gone is harmless."""
         self.waiting.pop(sequence.id, None)
         self.running.pop(sequence.id, None)
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        self.tables.detach(sequence, lost_pages)
 
-    def schedule(self) -> StepPlan:
+    def schedule(self, propose: Propose | None = None) -> StepPlan:
         preemptions = self.counts.preemptions
         for sequence in list(self.running.values()):
             self._make_room(sequence)
-        if self.counts.preemptions == preemptions:
+        if self.waiting and self.counts.preemptions == preemptions:
             self._admit()
-        chunks, budget = [], self.limits.max_step_tokens
+        ends, budget = {}, self.limits.max_step_tokens
         for sequence in self.running.values():
-            start = sequence.computed
-            end = min(sequence.known, start + budget)
-            budget -= end - start
-            blocks, queries = tuple(sequence.blocks), sequence.queries(start, end)
-            chunks.append(Chunk(sequence.id, sequence.input(start, end), blocks, queries))
-        return StepPlan(tuple(chunks))
+            ends[sequence] = min(sequence.known, sequence.computed + budget)
+            budget -= ends[sequence] - sequence.computed
+        drafts = self._draft(propose, budget) if propose else {}
+        chunks = (sequence.chunk(end, drafts.get(sequence, ())) for sequence, end in ends.items())
+        return StepPlan(tuple(chunks), self.tables.swap.spills)
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Progress]:
+        """Returns the progress of each chunk, in the plan's order."""
+        self.tables.swap.settle(result.lost_pages)
+        self.counts.swapped_out_blocks += len(plan.spills) - len(result.lost_pages)
+        self.counts.swap_failures += len(result.lost_pages)
         progress = list(map(self._commit_chunk, plan.chunks, result.chunks))
         for step in progress:
             if step.finish or step.error:
@@ -91,88 +103,97 @@ class Scheduler:
         return progress
 
     def check_invariants(self) -> None:
-        self.pool.check_invariants(sequence.blocks for sequence in self.running.values())
-        assert len(self.running) <= min(self.limits.max_sequences, self.limits.max_step_tokens)
+        self.tables.check_invariants(self.running.values())
+        assert len(self.running) <= min(self.limits)
         assert not any(sequence.blocks or sequence.computed for sequence in self.waiting.values())
 
     def _make_room(self, sequence: Sequence) -> None:
         """Finds blocks for its new tokens by preempting the youngest, which may be itself."""
-        while sequence.id in self.running:
-            missing = self._blocks_for(sequence.known) - len(sequence.blocks)
-            if (blocks := self.pool.acquire((), missing)) is not None:
-                sequence.blocks += blocks
-                return
-            # The victim's published blocks stay cached, and it resumes by an ordinary lookup.
-            victim = next(reversed(self.running.values()))
-            self.remove(victim)
-            self.waiting[victim.id] = victim
-            self.waiting.move_to_end(victim.id, last=False)
+        while sequence.id in self.running and not self.tables.extend(sequence, sequence.known):
+            self._send_back(next(reversed(self.running.values())))
             self.counts.preemptions += 1
 
-    def _admit(self) -> None:
-        if not self.waiting:
-            return
-        budget = self.limits.max_step_tokens - sum(
-            s.known - s.computed for s in self.running.values()
-        )
-        under_way = {key for sequence in self.running.values() for key in self._unwritten(sequence)}
-        places, admitted = self.limits.max_sequences - len(self.running), []
-        for sequence, _ in zip(self.waiting.values(), range(places), strict=False):
-            if budget <= 0:
-                break
-            keys = self._keys(sequence, 0, sequence.first_queried)
-            found = self.pool.lookup(keys)
-            if len(found) < len(keys) and keys[len(found)] in under_way:
-                continue  # another sequence is computing its next block; it keeps its place
-            blocks = self.pool.acquire(found, self._blocks_for(sequence.known) - len(found))
-            if blocks is None:
-                break
-            sequence.blocks, sequence.computed = blocks, len(found) * self.limits.block_size
-            budget -= sequence.known - sequence.computed
-            under_way.update(self._unwritten(sequence))
-            admitted.append(sequence)
-        for sequence in admitted:
-            self.running[sequence.id] = self.waiting.pop(sequence.id)
-            self._count_first_admission(sequence)
+    def _send_back(self, sequence: Sequence, lost_pages: Collection[int] = ()) -> None:
+        """To the head of the queue, from where it resumes by an ordinary lookup."""
+        self.remove(sequence, lost_pages)
+        self.waiting[sequence.id] = sequence
+        self.waiting.move_to_end(sequence.id, last=False)
 
-    def _count_first_admission(self, sequence: Sequence) -> None:
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-            if self.limits.prefix_caching:
-                self.counts.cache_query_tokens += sequence.known
-                self.counts.cache_hit_tokens += sequence.computed
+    def _admit(self) -> None:
+        running, tables = self.running.values(), self.tables
+        budget = self.limits.max_step_tokens - sum(s.known - s.computed for s in running)
+        under_way = {key for sequence in running for key in tables.unwritten_keys(sequence)}
+        places = self.limits.max_sequences - len(running)
+        for sequence in list(islice(self.waiting.values(), places)):
+            if budget > 0 and tables.should_wait(sequence, under_way):
+                continue  # it keeps its place
+            if budget <= 0 or not tables.attach(sequence):
+                break
+            budget -= sequence.known - sequence.computed
+            under_way.update(tables.unwritten_keys(sequence))
+            self.running[sequence.id] = self.waiting.pop(sequence.id)
+
+    def _draft(self, propose: Propose, budget: int) -> dict[Sequence, list[int]]:
+        """Drafts take spare rows and spare blocks, and never preempt anyone."""
+        room = {
+            sequence: most
+            for sequence in self.running.values()
+            if sequence.output_ids
+            and (most := min(budget, sequence.max_tokens - len(sequence.output_ids) - 1)) > 0
+        }
+        drafts = {}
+        for sequence, proposed in propose(room, self.limits.max_step_tokens - budget).items():
+            tokens = proposed[: min(room[sequence], budget)]
+            while not self.tables.extend(sequence, sequence.known + len(tokens)):
+                tokens.pop()
+            drafts[sequence] = tokens
+            budget -= len(tokens)
+        return drafts
 
     def _commit_chunk(self, chunk: Chunk, result: ChunkResult) -> Progress:
         sequence = self.running[chunk.sequence_id]
-        if result.error:
+        if result.lost_pages:
+            self.counts.swap_failures += len(result.lost_pages)
+            self._send_back(sequence, result.lost_pages)
+        if result.lost_pages or result.error:
             return Progress(sequence, error=result.error)
-        first_block = sequence.computed // self.limits.block_size
-        sequence.computed = chunk.input.end
-        for index, key in enumerate(
-            self._keys(sequence, chunk.input.start, chunk.input.end), first_block
-        ):
-            sequence.blocks[index] = self.pool.publish(sequence.blocks[index], key)
-
         scores = sum(not isinstance(query.token, Draw) for query in chunk.queries)
         sequence.scored += scores
-        picks, finish = result.picks[scores:], None
-        for pick in picks:
-            sequence.output_ids.append(pick.token_id)
-            finish = sequence.stop_checker.accept(pick.token_id)
-        prompt_is_done = sequence.computed >= len(sequence.prompt_ids)
-        if not finish and prompt_is_done and len(sequence.output_ids) == sequence.max_tokens:
+        certain = chunk.input.end - chunk.drafts
+        drafts = chunk.input.token_ids[certain - chunk.input.start :]
+        picks, finish = _accept(sequence, result.picks[scores:], drafts)
+        self._count(sequence, chunk, picks, drafts)
+        self.tables.advance(sequence, certain + max(0, len(picks) - 1))
+        is_full = len(sequence.output_ids) == sequence.max_tokens
+        if not finish and is_full and sequence.computed >= sequence.prompt.end:
             finish = Finish("length")
         return Progress(sequence, result.picks[:scores], picks, finish)
 
-    def _keys(self, sequence: Sequence, start: int, end: int) -> list[BlockKey]:
-        """Of the blocks whose last position lies in [start, end). None, with caching off."""
-        if not self.limits.prefix_caching:
-            return []
-        size = self.limits.block_size
-        return [sequence.key(index, size) for index in range(start // size, end // size)]
+    def _count(
+        self, sequence: Sequence, chunk: Chunk, picks: tuple[Pick, ...], drafts: tuple[int, ...]
+    ) -> None:
+        counts = self.counts
+        counts.swapped_in_blocks += len(chunk.restores)
+        if drafts:
+            counts.drafts += 1
+            counts.draft_tokens += len(drafts)
+            counts.accepted_tokens += sum(
+                p.token_id == d for p, d in zip(picks, drafts, strict=False)
+            )
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = chunk.input.start
+            if self.tables.caching:
+                counts.cache_query_tokens += sequence.prompt.end
+                counts.cache_hit_tokens += chunk.input.start
 
-    def _unwritten(self, sequence: Sequence) -> list[BlockKey]:
-        return self._keys(sequence, sequence.computed, sequence.known)
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.limits.block_size)
+def _accept(
+    sequence: Sequence, picks: tuple[Pick, ...], drafts: tuple[int, ...]
+) -> tuple[tuple[Pick, ...], Finish | None]:
+    """The one path of every token. A pick counts only if each draft before it was the pick."""
+    for index, pick in enumerate(picks):
+        sequence.output_ids.append(pick.token_id)
+        finish = sequence.stop_checker.accept(pick.token_id)
+        if finish or drafts[index : index + 1] != (pick.token_id,):
+            return picks[: index + 1], finish
+    return picks, None

@@ -1,11 +1,12 @@
 """One choice of a request, as the scheduler sees it."""
 
-from dataclasses import dataclass, field
+from collections import abc
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
 from samebit.cache.keys import BlockKey, block_key
-from samebit.sampling.draw import DrawRule
-from samebit.step import ModelInput, Query
+from samebit.sampling.draw import Draw, DrawRule
+from samebit.step import Chunk, ModelInput, Query, Transfer
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -25,7 +26,7 @@ class Sequence:
     """It has tokens known and tokens computed, and every step narrows the gap between them."""
 
     id: int
-    prompt_ids: tuple[int, ...]
+    prompt: ModelInput
     root_key: BlockKey
     max_tokens: int
     draws: DrawRule
@@ -34,28 +35,35 @@ class Sequence:
     prompt_top_count: int | None = None  # logprobs of the prompt
 
     output_ids: list[int] = field(default_factory=list)
-    computed: int = 0  # positions whose keys and values are in `blocks`
+    computed: int = 0  # positions whose keys and values are in `blocks`, or in `restores`
     blocks: list[int] = field(default_factory=list)
+    restores: tuple[Transfer, ...] = ()  # its last computed blocks, if they are still in swap
     scored: int = 0  # prompt positions whose logits have been scored
-    cached_tokens: int | None = None  # what the cache had when it was first admitted
+    cached_tokens: int | None = None  # what the cache spared its first chunk
     _keys: list[BlockKey] = field(default_factory=list)
 
     @property
     def known(self) -> int:
-        return len(self.prompt_ids) + len(self.output_ids)
+        return self.prompt.end + len(self.output_ids)
 
     @property
     def first_queried(self) -> int:
         """The first position whose logits are still wanted. The cache cannot stand in for it."""
-        if self.prompt_top_count is not None and self.scored < len(self.prompt_ids) - 1:
+        if self.prompt_top_count is not None and self.scored < self.prompt.end - 1:
             return self.scored
         return self.known - 1
 
-    def input(self, start: int, end: int) -> ModelInput:
+    def token_ids(self, start: int, end: int, drafts: abc.Sequence[int] = ()) -> tuple[int, ...]:
+        """Drafts follow the known tokens."""
+        generated = self.output_ids[max(0, start - self.prompt.end) : max(0, end - self.prompt.end)]
+        guessed = drafts[max(0, start - self.known) : max(0, end - self.known)]
+        return (*self.prompt.token_ids[start:end], *generated, *guessed)
+
+    def input(self, start: int, end: int, drafts: abc.Sequence[int] = ()) -> ModelInput:
         """The one source of both what the model reads and what the keys cover."""
-        offset = len(self.prompt_ids)
-        generated = self.output_ids[max(0, start - offset) : max(0, end - offset)]
-        return ModelInput(start, (*self.prompt_ids[start:end], *generated))
+        spans = filter(None, (span.within(start, end) for span in self.prompt.embeddings))
+        ids = self.token_ids(start, end, drafts)
+        return replace(self.prompt, start=start, token_ids=ids, embeddings=tuple(spans))
 
     def key(self, index: int, block_size: int) -> BlockKey:
         """Of a block whose tokens are all known."""
@@ -65,14 +73,19 @@ class Sequence:
             self._keys.append(block_key(parent, self.input(start, start + block_size)))
         return self._keys[index]
 
-    def queries(self, start: int, end: int) -> tuple[Query, ...]:
-        """What to ask of the logits of these positions: prompt scores, and then perhaps a draw."""
-        unscored = range(self.first_queried, min(end, len(self.prompt_ids) - 1))
-        queries = [
-            Query(p - start, self.prompt_ids[p + 1], self.prompt_top_count) for p in unscored
-        ]
+    def draw_after(self, drafts: abc.Sequence[int]) -> Draw:
+        """The draw that it would make next, if these drafts were its tokens."""
+        return self.draws.after([*self.output_ids, *drafts] if drafts else self.output_ids)
+
+    def chunk(self, end: int, drafts: abc.Sequence[int] = ()) -> Chunk:
+        """Computes up to `end`, and then the drafts. It asks for prompt scores, and then draws."""
+        start, ids = self.computed, self.prompt.token_ids
+        unscored = range(self.first_queried, min(end, len(ids) - 1))
+        queries = [Query(p - start, ids[p + 1], self.prompt_top_count) for p in unscored]
         if end == self.known and len(self.output_ids) < self.max_tokens:
-            queries.append(
-                Query(end - 1 - start, self.draws.after(self.output_ids), self.top_count)
+            draws = (self.draw_after(drafts[:count]) for count in range(len(drafts) + 1))
+            queries += (
+                Query(row, d, self.top_count) for row, d in enumerate(draws, end - 1 - start)
             )
-        return tuple(queries)
+        given = self.input(start, end + len(drafts), drafts)
+        return Chunk(self.id, given, tuple(self.blocks), tuple(queries), len(drafts), self.restores)

@@ -1,28 +1,27 @@
 """The routes."""
 
 import asyncio
-import time
-from collections.abc import Sequence
+import os
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from samebit.engine.background import BackgroundEngine
 from samebit.errors import SamebitError, brief
+from samebit.server.catalog import Catalog
 from samebit.server.chat import ChatReply
 from samebit.server.completions import CompletionReply
-from samebit.server.errors import UnknownModelError, failure_of
+from samebit.server.errors import failure_of
 from samebit.server.metrics import Metrics
-from samebit.server.reply import Json
 from samebit.server.responses import ReplyResponse, json_response
-from samebit.server.schemas import ChatBody, CompletionBody
+from samebit.server.schemas import ChatBody, CompletionBody, LoadAdapterBody, UnloadAdapterBody
 from samebit.version import __version__
 
 
-def create_app(engine: BackgroundEngine, model_names: Sequence[str]) -> FastAPI:
-    """The model answers to each of `model_names`. Metrics are labelled with the first."""
+def create_app(engine: BackgroundEngine, catalog: Catalog) -> FastAPI:
     app = FastAPI(
         title="samebit",
         version=__version__,
@@ -32,45 +31,28 @@ def create_app(engine: BackgroundEngine, model_names: Sequence[str]) -> FastAPI:
     )
     for kind in (SamebitError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    engine.stats.observer = metrics = Metrics(engine.stats, model_names[0])
-    started = int(time.time())
-
-    def served_name(asked: str | None) -> str:
-        engine.check_health()
-        if asked and asked not in model_names:
-            served = ", ".join(map(repr, model_names))
-            message = f"The model {brief(asked)} does not exist. This server has {served}."
-            raise UnknownModelError(message, "model")
-        return asked or model_names[0]
-
-    def card(name: str) -> Json:
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "samebit",
-            "max_model_len": engine.model.max_model_len,
-            "system_fingerprint": engine.model.fingerprint,
-        }
+    engine.stats.observer = metrics = Metrics(engine.stats, catalog.default)
 
     # Templates and tokenizing take time in proportion to the request, so they leave the loop.
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        name = served_name(body.model)
-        return ReplyResponse(await asyncio.to_thread(ChatReply, engine, body, name))
+        engine.check_health()
+        served = catalog.find(body.model)
+        return ReplyResponse(await asyncio.to_thread(ChatReply, engine, body, served))
 
     @app.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
-        name = served_name(body.model)
-        return ReplyResponse(await asyncio.to_thread(CompletionReply, engine, body, name))
+        engine.check_health()
+        served = catalog.find(body.model)
+        return ReplyResponse(await asyncio.to_thread(CompletionReply, engine, body, served))
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in model_names]})
+        return json_response({"object": "list", "data": catalog.cards()})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(card(served_name(name)))
+        return json_response(catalog.card(catalog.find(name)))
 
     @app.get("/health")
     async def health() -> Response:
@@ -81,7 +63,23 @@ def create_app(engine: BackgroundEngine, model_names: Sequence[str]) -> FastAPI:
     async def prometheus_metrics() -> Response:
         return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
+    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+        _add_adapter_routes(app, catalog)
     return app
+
+
+def _add_adapter_routes(app: FastAPI, catalog: Catalog) -> None:
+    """These let a client name a path for the server to open, so they exist only on request."""
+
+    @app.post("/v1/load_lora_adapter")
+    async def load_lora_adapter(body: LoadAdapterBody) -> Response:
+        await asyncio.to_thread(catalog.load, body.lora_name, body.lora_path)
+        return PlainTextResponse(f"Success: LoRA adapter {brief(body.lora_name)} added.")
+
+    @app.post("/v1/unload_lora_adapter")
+    async def unload_lora_adapter(body: UnloadAdapterBody) -> Response:
+        catalog.unload(body.lora_name)
+        return PlainTextResponse(f"Success: LoRA adapter {brief(body.lora_name)} removed.")
 
 
 async def _error_response(_: Request, error: Exception) -> Response:

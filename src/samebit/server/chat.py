@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
+from samebit.engine.prompts import chat_prompt
 from samebit.errors import InvalidRequestError
+from samebit.server.catalog import Served
 from samebit.server.reply import Json, Reply, within
 from samebit.server.schemas import ChatBody
 
@@ -14,12 +16,13 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, engine: BackgroundEngine, body: ChatBody, model_name: str) -> None:
-        super().__init__(engine, body, model_name)
+    def __init__(self, engine: BackgroundEngine, body: ChatBody, served: Served) -> None:
+        super().__init__(engine, body, served)
         self._top_count = body.top_logprobs or 0
         self._begun: set[int] = set()
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        engine.admission.check_top_count("top_logprobs", self._top_count)
         cap, max_tokens = _token_cap(body)
         defaults = engine.model.sampling_defaults
         params = body.sampling_params(
@@ -28,15 +31,17 @@ class ChatReply(Reply):
             logprobs=self._top_count if body.logprobs else None,
         )
         opens_turn = body.add_generation_prompt
-        text = engine.model.chat_template().render(
+        prompt = chat_prompt(
+            engine.model,
             body.messages,
+            self._decode,
             add_generation_prompt=not body.continue_final_message
             if opens_turn is None
             else opens_turn,
             continue_final_message=body.continue_final_message,
             variables=body.chat_template_kwargs,
         )
-        self._admit([{"prompt": text}], params, add_special_tokens=body.add_special_tokens, cap=cap)
+        self._admit([prompt], params, add_special_tokens=body.add_special_tokens, cap=cap)
 
     def _choice(self, index: int, output: RequestOutput, choice: CompletionOutput) -> Json:
         role = {} if choice.index in self._begun else {"role": "assistant"}

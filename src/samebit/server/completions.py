@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from samebit.engine.admission import Request
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
+from samebit.errors import InvalidRequestError
+from samebit.inputs.embeddings import InputEmbeddings
+from samebit.server.catalog import Served
 from samebit.server.reply import Json, Reply, within
 from samebit.server.schemas import CompletionBody
 from samebit.text.detokenizer import Detokenizer
@@ -18,7 +21,7 @@ class _Offsets:
 
     def __init__(self, tokenizer: Tokenizer, request: Request, start: int) -> None:
         skip = request.params.skip_special_tokens
-        self._detokenizer = Detokenizer(tokenizer, request.prompt_ids, skip_special_tokens=skip)
+        self._detokenizer = Detokenizer(tokenizer, request.real_ids, skip_special_tokens=skip)
         self._length = start
 
     def of(self, token_ids: Sequence[int]) -> list[int]:
@@ -33,32 +36,51 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, engine: BackgroundEngine, body: CompletionBody, model_name: str) -> None:
-        super().__init__(engine, body, model_name)
+    def __init__(self, engine: BackgroundEngine, body: CompletionBody, served: Served) -> None:
+        super().__init__(engine, body, served)
         self._body = body
         self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
         wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
+        defaults = {"max_tokens": DEFAULT_MAX_TOKENS, **engine.model.sampling_defaults}
         params = body.sampling_params(
-            engine.model.sampling_defaults,
-            max_tokens=DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
+            defaults,
             logprobs=body.logprobs,
-            # A negative count must reach the check, whatever the other is.
-            prompt_logprobs=max(
-                (k for k in wanted if k is not None), key=lambda k: (k < 0, k), default=None
-            ),
-        )
-        is_single = (
-            isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+            prompt_logprobs=max((count for count in wanted if count is not None), default=None),
         )
         self._admit(
-            [
-                {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-                for prompt in ([body.prompt] if is_single else body.prompt)
-            ],
+            self._prompts(),
             params,
             add_special_tokens=body.add_special_tokens,
             cap=None if body.max_tokens is None else "max_tokens",
         )
+
+    def _prompts(self) -> list[Json]:
+        body = self._body
+        if payloads := body.prompt_embeds:
+            for name in ("prompt", "echo", "input_embeddings"):
+                if getattr(body, name):
+                    raise InvalidRequestError(f"{name} cannot be used with prompt_embeds.", name)
+            payloads = [payloads] if isinstance(payloads, str) else payloads
+            return [{"prompt_embeds": self._decode("prompt_embeds", data)} for data in payloads]
+        if body.prompt is None:
+            raise InvalidRequestError("The field 'prompt' is required.", "prompt")
+        is_single = (
+            isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+        )
+        prompts = [body.prompt] if is_single else body.prompt
+        if body.input_embeddings and len(prompts) > 1:
+            raise InvalidRequestError("input_embeddings needs a single prompt.", "input_embeddings")
+        spans = [
+            InputEmbeddings(self._decode(f"input_embeddings[{i}]", span.data), span.start, span.end)
+            for i, span in enumerate(body.input_embeddings)
+        ]
+        return [
+            {
+                "prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt,
+                "input_embeddings": spans,
+            }
+            for prompt in prompts
+        ]
 
     def _choice(self, index: int, output: RequestOutput, choice: CompletionOutput) -> Json:
         number, request = index * self._body.n + choice.index, self._requests[index]

@@ -52,7 +52,7 @@ def _invalid_body(problem: dict[str, Any]) -> Failure:
         return Failure(400, "The body must be a JSON object, sent as application/json.")
     field = str(path[0])
     if problem["type"] == "missing":
-        return Failure(400, f"The field {field!r} is required.", field)
+        return Failure(400, f"The field {'.'.join(map(str, path))!r} is required.", field)
     expected = _ALTERNATIVES.get(field) or problem["msg"].removeprefix("Input ")
     return Failure(400, f"Invalid {field}: {brief(problem['input'])} {expected}.", field)
 
@@ -60,5 +60,6 @@ def _invalid_body(problem: dict[str, Any]) -> Failure:
 # pydantic reports each branch of a union as a failure of its own.
 _ALTERNATIVES = {
     "prompt": "should be a string, a list of strings, a list of token ids or a list of such lists",
+    "prompt_embeds": "should be a base64 string or a list of them",
     "stop": "should be a string or a list of strings",
 }

@@ -11,21 +11,34 @@ from samebit.engine.args import EngineArgs
 from samebit.engine.background import BackgroundEngine
 from samebit.errors import ConfigError, brief
 from samebit.server.app import create_app
+from samebit.server.catalog import Catalog, parse_lora_modules
 
 logger = logging.getLogger(__name__)
 
 
 def serve(
-    args: EngineArgs, *, host: str, port: int, model_names: Sequence[str], log_level: str
+    args: EngineArgs,
+    *,
+    host: str,
+    port: int,
+    model_names: Sequence[str],
+    lora_modules: Sequence[str],
+    log_level: str,
 ) -> None:
     """Returns after a signal. The port is claimed first, so a busy one costs no loading time."""
+    adapters = parse_lora_modules(lora_modules)
+    if adapters and not args.enable_lora:
+        raise ConfigError("--lora-modules needs --enable-lora.")
     with _bind(host, port) as listener, closing(BackgroundEngine(args)) as engine:
         if args.seed is not None:
             logger.info(
                 "With --seed, a repeated prompt repeats its answer unless the request has a seed "
                 "of its own. Use n for several different answers."
             )
-        app = create_app(engine, model_names or [args.model])
+        catalog = Catalog(engine.admission, model_names or [args.model])
+        for name, path in adapters.items():
+            catalog.load(name, path)
+        app = create_app(engine, catalog)
         config = uvicorn.Config(app, log_level=log_level, log_config=None, lifespan="off")
         try:
             listener.listen(config.backlog)

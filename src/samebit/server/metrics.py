@@ -44,15 +44,27 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats, gauge, counter = self._stats, GaugeMetricFamily, CounterMetricFamily
+        counts = stats.counts
         for kind, name, meaning, value in (
             (gauge, "num_requests_running", "Sequences in the batch.", stats.running),
             (gauge, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
             (gauge, "kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", stats.kv_usage),
             (counter, "prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),
             (counter, "generation_tokens", "Tokens generated.", stats.generation_tokens),
-            (counter, "prefix_cache_queries", "Tokens looked up.", stats.counts.cache_query_tokens),
-            (counter, "prefix_cache_hits", "Tokens found.", stats.counts.cache_hit_tokens),
-            (counter, "num_preemptions", "Sequences sent back to wait.", stats.counts.preemptions),
+            (counter, "prefix_cache_queries", "Tokens looked up.", counts.cache_query_tokens),
+            (counter, "prefix_cache_hits", "Tokens found.", counts.cache_hit_tokens),
+            (counter, "num_preemptions", "Sequences sent back to wait.", counts.preemptions),
+            (counter, "spec_decode_num_drafts", "Chunks that had drafts.", counts.drafts),
+            (counter, "spec_decode_num_draft_tokens", "Tokens drafted.", counts.draft_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Those accepted.", counts.accepted_tokens),
+            (counter, "swap_out_blocks", "Blocks written to swap.", counts.swapped_out_blocks),
+            (counter, "swap_in_blocks", "Blocks read back.", counts.swapped_in_blocks),
+            (
+                counter,
+                "swap_failures",
+                "Blocks not written, or read back bad.",
+                counts.swap_failures,
+            ),
         ):
             family = kind(f"vllm:{name}", meaning, labels=["model_name"])
             family.add_metric([self._model_name], value)

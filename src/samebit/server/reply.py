@@ -6,11 +6,14 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar, TypeAlias
 
-from samebit.engine.admission import Prompt, Request
+from samebit.engine.admission import Request
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
+from samebit.engine.prompts import Prompt
 from samebit.errors import InvalidRequestError
+from samebit.inputs.embeddings import decode_payload
 from samebit.sampling.params import SamplingParams
+from samebit.server.catalog import Served
 from samebit.server.schemas import GenerationBody
 
 Json: TypeAlias = dict[str, Any]
@@ -26,13 +29,13 @@ class Reply:
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, engine: BackgroundEngine, body: GenerationBody, model_name: str) -> None:
+    def __init__(self, engine: BackgroundEngine, body: GenerationBody, served: Served) -> None:
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self.streamed = body.stream
         self._engine = engine
         self._tokenizer = engine.model.tokenizer
         self._shared = body
-        self._model_name = model_name
+        self._served = served
         self._created = int(time.time())
         self._requests: list[Request] = []
         self._cached_tokens: dict[int, int] = {}
@@ -77,7 +80,7 @@ class Reply:
 
     def _admit(
         self,
-        prompts: Sequence[Json],
+        prompts: Sequence[Mapping[str, Any]],
         params: SamplingParams,
         *,
         add_special_tokens: bool,
@@ -88,7 +91,11 @@ class Reply:
             prompt: Prompt = {**fields, "cache_salt": self._shared.cache_salt}  # type: ignore[assignment]
             request_id = self.id if len(prompts) == 1 else f"{self.id}-{number}"
             request = self._engine.admission.admit(
-                request_id, prompt, params, add_special_tokens=add_special_tokens
+                request_id,
+                prompt,
+                params,
+                adapter=self._served.adapter,
+                add_special_tokens=add_special_tokens,
             )
             if cap and request.max_tokens != params.max_tokens:
                 raise InvalidRequestError(
@@ -100,6 +107,12 @@ class Reply:
             self._requests.append(request)
         seeds = {request.seed for request in self._requests}
         self._seed = seeds.pop() if len(seeds) == 1 else None
+
+    def _decode(self, name: str, payload: object) -> object:
+        """Supplied embeddings."""
+        if not self._engine.args.enable_prompt_embeds:
+            raise InvalidRequestError(f"{name} needs a server with --enable-prompt-embeds.", name)
+        return decode_payload(name, payload)
 
     async def _outputs(self) -> AsyncGenerator[tuple[int, RequestOutput]]:
         async with aclosing(self._engine.stream(self._requests)) as stream:
@@ -113,8 +126,8 @@ class Reply:
             "id": self.id,
             "object": kind,
             "created": self._created,
-            "model": self._model_name,
-            "system_fingerprint": self._engine.model.fingerprint,
+            "model": self._served.name,
+            "system_fingerprint": self._requests[0].fingerprint,
             "seed": self._seed,
             "choices": choices,
         }

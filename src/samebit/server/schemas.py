@@ -1,15 +1,19 @@
 """The bodies of requests. A field that is not listed here is refused by name."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from functools import cache
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from samebit.errors import InvalidRequestError, brief, did_you_mean
 from samebit.sampling.params import RequestOutputKind, SamplingParams
 
 # Options that samebit lacks, with the values at which they ask for nothing.
 Neutral = Mapping[str, tuple[object, ...]]
+
+
+Count = Annotated[int, Field(ge=0)]
 
 
 class Body(BaseModel):
@@ -33,8 +37,18 @@ class Body(BaseModel):
                 raise InvalidRequestError(
                     f"The field {brief(name)} is not supported.{hint}", name[:80]
                 )
+            if isinstance(value, bool) and name not in _switches(cls):
+                raise InvalidRequestError(f"{name} cannot be {str(value).lower()}.", name)
             kept[name] = value
         return kept
+
+
+@cache
+def _switches(body: type[Body]) -> set[str]:
+    """pydantic would also take a boolean for a number."""
+    return {
+        name for name, field in body.model_fields.items() if field.annotation in (bool, bool | None)
+    }
 
 
 class StreamOptions(Body):
@@ -53,12 +67,12 @@ class GenerationBody(Body):
         "length_penalty": (1,),
         "bad_words": ([],),
         "priority": (0,),
-        "spaces_between_special_tokens": (False,),
+        "spaces_between_special_tokens": (True, False),  # in vLLM too, only for slow tokenizers
     }
 
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = StreamOptions()  # a whole reply always has its usage
     n: int = 1
     best_of: int | None = None
     temperature: float | None = None
@@ -79,7 +93,7 @@ class GenerationBody(Body):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
-    prompt_logprobs: int | None = None
+    prompt_logprobs: Count | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = None
@@ -95,12 +109,20 @@ class GenerationBody(Body):
         return SamplingParams(**{**defaults, **given, **resolved}, output_kind=kind)
 
 
+class SpanBody(Body):
+    start: StrictInt
+    end: StrictInt
+    data: str
+
+
 class CompletionBody(GenerationBody):
     neutral: ClassVar[Neutral] = {**GenerationBody.neutral, "suffix": ("",)}
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]] | None = None
+    prompt_embeds: str | list[str] = ""
+    input_embeddings: list[SpanBody] = []
     echo: bool = False
-    logprobs: StrictInt | None = None
+    logprobs: Count | None = None
     add_special_tokens: bool = True
 
 
@@ -121,7 +143,7 @@ class ChatBody(GenerationBody):
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
-    top_logprobs: int | None = None
+    top_logprobs: Count | None = None
     add_special_tokens: bool = False
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -130,3 +152,15 @@ class ChatBody(GenerationBody):
     metadata: dict[str, Any] | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+
+
+class LoadAdapterBody(Body):
+    neutral: ClassVar[Neutral] = {"load_inplace": (True, False)}  # a name is always replaced
+
+    lora_name: str
+    lora_path: str
+
+
+class UnloadAdapterBody(Body):
+    lora_name: str
+    lora_int_id: int | None = None  # the caller's own label

@@ -5,7 +5,29 @@ checks at start-up come from it. It shares no code with the engine, and uses onl
 IEEE 754 defines exactly. A released definition never changes: a new one gets a new name.
 """
 
-from samebit.spec.layers import add, attention, linear, rms_norm, rope, swiglu
+from samebit.spec.layers import (
+    add,
+    attention,
+    linear,
+    linear_adapted,
+    linear_fp8,
+    linear_quantized,
+    rms_norm,
+    rope,
+    swiglu,
+)
 from samebit.spec.sampler import draw, logprobs
 
-__all__ = ["add", "attention", "draw", "linear", "logprobs", "rms_norm", "rope", "swiglu"]
+__all__ = [
+    "add",
+    "attention",
+    "draw",
+    "linear",
+    "linear_adapted",
+    "linear_fp8",
+    "linear_quantized",
+    "logprobs",
+    "rms_norm",
+    "rope",
+    "swiglu",
+]

@@ -1,6 +1,7 @@
 """Renders chats with a model's Jinja template, in a sandbox like that of transformers."""
 
 import json
+import os
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -14,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from samebit.errors import ConfigError, InvalidRequestError, ModelError, brief, did_you_mean
 from samebit.loading.files import read_json, read_text
-from samebit.text.messages import clean_messages
+from samebit.text.messages import Embed, clean_messages
 
 # A real clock would change a request's answer overnight.
 DEFAULT_TODAY = "2026-01-01"
@@ -28,33 +29,39 @@ def find_template(folder: Path, override: str | None) -> str | None:
     if override is not None:
         if "{{" in override or "{%" in override:
             return override
-        if not Path(override).expanduser().is_file():
+        if not os.path.isfile(path := os.path.expanduser(override)):
             raise ConfigError(f"--chat-template {brief(override, 200)} is no file and no template.")
-        return read_text(Path(override).expanduser())
+        return _template_in(Path(path)) if path.endswith(".json") else read_text(Path(path))
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    for name in ("tokenizer_config.json", "chat_template.json"):
-        match read_json(folder / name, optional=True).get("chat_template"):
-            case str(source):
-                return source
-            case list(named):
-                for entry in named:
-                    match entry:
-                        case {"name": "default", "template": str(source)}:
-                            return source
-    return None
+    files = (folder / name for name in ("tokenizer_config.json", "chat_template.json"))
+    return next(filter(None, map(_template_in, files)), None)
+
+
+def _template_in(path: Path) -> str:
+    match read_json(path, optional=True).get("chat_template"):
+        case str(source):
+            return source
+        case list(named):
+            for entry in named:
+                match entry:
+                    case {"name": "default", "template": str(source)}:
+                        return source
+    return ""
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], today: str) -> None:
-        environment = _sandbox()
+        self.source, environment = source, _sandbox()
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             message = f"The chat template does not compile: line {error.lineno}: {error.message}"
             raise ModelError(message) from error
-        tree = environment.parse(source)
-        self._variables = meta.find_undeclared_variables(tree) - _RESERVED | {"today"}
+        variables = meta.find_undeclared_variables(environment.parse(source))
+        if "messages" not in variables:
+            raise ModelError(f"The chat template never reads the messages: {brief(source)}.")
+        self._variables = variables - _RESERVED | {"today"}
         self._defaults = {**special_tokens, "documents": None, "today": today}
 
     def render(
@@ -64,8 +71,9 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
+        embed: Embed | None = None,
     ) -> str:
-        chat = clean_messages(messages)
+        chat = clean_messages(messages, embed)
         if continue_final_message and add_generation_prompt:
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt to be false.",
@@ -73,7 +81,7 @@ class ChatTemplate:
             )
         if continue_final_message:
             chat[-1]["content"] += _END_MARK + " "
-        context = self._context(variables or {})
+        context = self._context({} if variables is None else variables)
         try:
             text = self._template.render(
                 context, messages=chat, tools=None, add_generation_prompt=add_generation_prompt
@@ -84,6 +92,9 @@ class ChatTemplate:
         return _cut_at_mark(text) if continue_final_message else text
 
     def _context(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(variables, Mapping):
+            message = f"chat_template_kwargs must be a mapping, not {brief(variables)}."
+            raise InvalidRequestError(message, "chat_template_kwargs")
         for name in variables:
             if name not in self._variables:
                 raise InvalidRequestError(

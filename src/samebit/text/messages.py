@@ -1,6 +1,6 @@
 """Checks chat messages, and brings them into the one form that templates are given."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from samebit.errors import InvalidRequestError, brief, did_you_mean
@@ -10,13 +10,17 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 _FIELDS = ("role", "content", "name", "reasoning_content")
 
 
-def clean_messages(messages: object) -> list[dict[str, Any]]:
+# Given where a `prompt_embeds` part is and its data, returns the text that stands for it.
+Embed = Callable[[str, Any], str]
+
+
+def clean_messages(messages: object, embed: Embed | None = None) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise _refusal("messages", "a list of at least one message", messages)
-    return [_clean(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [_clean(message, f"messages[{index}]", embed) for index, message in enumerate(messages)]
 
 
-def _clean(message: object, where: str) -> dict[str, Any]:
+def _clean(message: object, where: str, embed: Embed | None) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise _refusal(where, "an object with a role and content", message)
     # Clients send a reply back as they got it, with its nulls and empty lists.
@@ -33,26 +37,31 @@ def _clean(message: object, where: str) -> dict[str, Any]:
         if name != "content" and not isinstance(value, str):
             raise _refusal(f"{where}.{name}", "a string", value)
     content = given.get("content", "" if role == "assistant" else message.get("content"))
-    return given | {"role": _ROLES[role], "content": _text_of(content, f"{where}.content")}
+    return given | {"role": _ROLES[role], "content": _text_of(content, f"{where}.content", embed)}
 
 
-def _text_of(content: object, where: str) -> str:
+def _text_of(content: object, where: str, embed: Embed | None) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise _refusal(where, "a string or a list of text parts", content)
-    return "\n".join(_text_of_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return "\n".join(
+        _text_of_part(part, f"{where}[{index}]", embed) for index, part in enumerate(content)
+    )
 
 
-def _text_of_part(part: object, where: str) -> str:
+def _text_of_part(part: object, where: str, embed: Embed | None) -> str:
     if isinstance(part, str):
         return part
     if not isinstance(part, Mapping):
         raise _refusal(where, "a text part", part)
-    if part.get("type") != "text":
-        raise _refusal(f"{where}.type", "'text', the only kind of part supported", part.get("type"))
-    if extra := [name for name in part if name not in ("type", "text") and part[name] is not None]:
+    if (kind := part.get("type")) != "text" and not (embed and kind == "prompt_embeds"):
+        raise _refusal(f"{where}.type", "text or prompt_embeds", kind)
+    fields = ("type", "text" if kind == "text" else "data")
+    if extra := [name for name in part if name not in fields and part[name] is not None]:
         raise InvalidRequestError(f"{where} has the unsupported field {brief(extra[0])}.", where)
+    if embed and kind == "prompt_embeds":
+        return embed(f"{where}.data", part.get("data"))
     if not isinstance(text := part.get("text"), str):
         raise _refusal(f"{where}.text", "a string", text)
     return text

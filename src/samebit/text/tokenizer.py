@@ -12,6 +12,7 @@ import tokenizers
 from samebit.errors import InvalidRequestError, ModelError, brief
 from samebit.loading.files import read_json, read_text
 
+_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 _SPECIAL_TOKEN_NAMES = tuple(
     f"{n}_token" for n in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 )
@@ -36,10 +37,17 @@ class Tokenizer:
         self._inner.no_truncation()
         self._inner.no_padding()
 
-        settings = read_json(folder / "special_tokens_map.json", optional=True)
-        settings |= read_json(folder / "tokenizer_config.json", optional=True)
+        settings = read_json(folder / "tokenizer_config.json", optional=True)
+        older = read_json(folder / "special_tokens_map.json", optional=True)
+        settings = older | settings if "added_tokens_decoder" in settings else settings | older
         self.special_tokens = _special_tokens(settings)
-        self._add_missing_tokens(settings.get("added_tokens_decoder") or {})
+        try:
+            self._add_listed_tokens(settings)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"The tokens in tokenizer_config.json are invalid: {error}."
+            ) from error
+        spacing = self._follow_spacing(settings)
         added = self._inner.get_added_tokens_decoder()
         named = map(self._inner.token_to_id, self.special_tokens.values())
         self.special_ids = frozenset(
@@ -54,7 +62,8 @@ class Tokenizer:
             raise ModelError(f"samebit does not implement the tokenizer's decoder {unknown.pop()}.")
         self._bytes: dict[tuple[int, bool], bytes] = {}
 
-        extras = [self.special_tokens, sorted((i, token.content) for i, token in added.items())]
+        listed = [[i, t.content, *(getattr(t, flag) for flag in _FLAGS)] for i, t in added.items()]
+        extras = [self.special_tokens, sorted(listed), spacing]
         self.digest = hashlib.sha256((source + json.dumps(extras)).encode()).hexdigest()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -100,24 +109,50 @@ class Tokenizer:
         text: str = decode([token]) if first else decode(["a", token]).removeprefix("a")
         return text.encode()
 
-    def _add_missing_tokens(self, added: Mapping[str, Any]) -> None:
-        """Some repositories list their newest tokens in tokenizer_config.json alone."""
-        try:
-            for token_id, entry in sorted((int(i), entry) for i, entry in added.items()):
-                if self._inner.id_to_token(token_id) is None:
-                    self._inner.add_tokens([tokenizers.AddedToken(**entry)])
-                if self._inner.id_to_token(token_id) != entry["content"]:
-                    raise ValueError(
-                        f"tokenizer.json has no {brief(entry['content'])} at {token_id}"
-                    )
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ModelError(f"added_tokens_decoder in tokenizer_config.json: {error}.") from error
+    def _add_listed_tokens(self, settings: Mapping[str, Any]) -> None:
+        """As in transformers, tokenizer_config.json may add tokens and change their flags."""
+        inner, listed = self._inner, settings.get("added_tokens_decoder") or {}
+        present = inner.get_added_tokens_decoder()
+        for token_id, entry in sorted((int(i), entry) for i, entry in listed.items()):
+            token = present.get(token_id)
+            if not token or any(getattr(token, flag) != entry.get(flag) for flag in _FLAGS):
+                inner.add_tokens([tokenizers.AddedToken(**entry)])
+            if inner.id_to_token(token_id) != entry["content"]:
+                raise ValueError(f"tokenizer.json has no {brief(entry['content'])} at {token_id}")
+        others = settings.get("additional_special_tokens") or settings.get("extra_special_tokens")
+        named = [
+            *self.special_tokens.values(),
+            *map(_content, others if isinstance(others, list) else ()),
+        ]
+        known = {token.content for token in inner.get_added_tokens_decoder().values()}
+        inner.add_special_tokens([text for text in named if text and text not in known])
+
+    def _follow_spacing(self, settings: Mapping[str, Any]) -> str | None:
+        """Older files of Llama's kind put a space after every special token, whatever they say."""
+        if not str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
+            return None
+        if self._inner.token_to_id("▁") is None:
+            return None
+        if settings.get("add_prefix_space") is False:
+            scheme = "never"
+        elif settings.get("legacy") is False:
+            scheme = "first"
+        else:
+            return None
+        self._inner.normalizer = None
+        self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+            prepend_scheme=scheme, split=False
+        )
+        return scheme
+
+
+def _content(token: object) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    given = {name: settings.get(name) for name in _SPECIAL_TOKEN_NAMES}
-    texts = {name: t.get("content") if isinstance(t, dict) else t for name, t in given.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
+    return {name: text for name in _SPECIAL_TOKEN_NAMES if (text := _content(settings.get(name)))}
 
 
 def _decoder_types(decoder: Mapping[str, Any]) -> set[str]:

@@ -1,12 +1,27 @@
 """`Backend` on one kernel set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
-from samebit.backends.base import Floats, KVShape, Matrix, Ops, Tensor, WeightType
+from samebit.backends.base import (
+    Floats,
+    KVFormat,
+    KVShape,
+    LowRankUpdate,
+    Matrix,
+    Ops,
+    Tensor,
+    WeightType,
+)
 from samebit.backends.cpu import _native
 from samebit.backends.cpu.recorder import Recorder, native_matrix
 from samebit.sampling.draw import Pick
 from samebit.step import Chunk, Query
+
+
+@dataclass(frozen=True)
+class CpuAdapter:
+    native: _native.Adapter
 
 
 class CpuBackend:
@@ -21,14 +36,22 @@ class CpuBackend:
     def description(self) -> str:
         return f"{self.kernel_set} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
-    def matrix(self, weight_type: WeightType, outputs: int, inputs: int) -> _native.Matrix:
-        return _native.Matrix(self.device, _native.WeightType[weight_type], outputs, inputs)
+    def matrix(
+        self, weight_type: WeightType, outputs: int, inputs: int, group: int | None = None
+    ) -> _native.Matrix:
+        return _native.Matrix(self.device, _native.WeightType[weight_type], outputs, inputs, group)
 
-    def kv_slot_bytes(self, shape: KVShape) -> int:
-        return _native.KVLayer.bytes_per_slot(*shape)
+    def adapter(self, updates: Sequence[LowRankUpdate]) -> CpuAdapter:
+        adapter = _native.Adapter()
+        for base, a, b, scale in updates:
+            adapter.add(native_matrix(base), native_matrix(a), native_matrix(b), scale)
+        return CpuAdapter(adapter)
 
-    def kv_layer(self, shape: KVShape, slots: int) -> _native.KVLayer:
-        return _native.KVLayer(slots, *shape)
+    def kv_slot_bytes(self, shape: KVShape, kv_format: KVFormat) -> int:
+        return _native.KVLayer.bytes_per_slot(_native.CacheType[kv_format], *shape)
+
+    def kv_layer(self, shape: KVShape, kv_format: KVFormat, slots: int) -> _native.KVLayer:
+        return _native.KVLayer(_native.CacheType[kv_format], slots, *shape)
 
     def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> "CpuForward":
         recorder = Recorder()
@@ -45,16 +68,27 @@ class CpuForward:
         self._program = program
         self._output = output
 
-    def run(self, chunks: Sequence[Chunk], block_size: int) -> Sequence[int]:
-        inputs = [(chunk.input.start, chunk.input.token_ids, chunk.blocks) for chunk in chunks]
+    def run(
+        self, chunks: Sequence[Chunk], block_size: int, adapters: Mapping[str, CpuAdapter]
+    ) -> Sequence[int]:
+        inputs = [
+            (
+                chunk.input.start,
+                chunk.input.token_ids,
+                chunk.blocks,
+                [(span.start, span.data) for span in chunk.input.embeddings],
+                adapters[chunk.input.adapter].native if chunk.input.adapter else None,
+            )
+            for chunk in chunks
+        ]
         return self._program.run(inputs, block_size)
 
     def pick(self, head: Matrix, queries: Sequence[Query]) -> Sequence[Pick | None]:
         picks = self._device.pick(native_matrix(head), self._output, queries)
         return [_plain(pick, query) for pick, query in zip(picks, queries, strict=True)]
 
-    def output(self, rows: int) -> Floats:
-        return self._output.view()[:rows].copy()
+    def output(self, rows: Sequence[int]) -> Floats:
+        return self._output.view()[list(rows)]
 
 
 def _plain(pick: _native.Pick | None, query: Query) -> Pick | None:

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
-from samebit.backends.base import Floats, Linear, Matrix, Rotary
+from samebit.backends.base import Floats, KeyBias, KVLayer, Linear, Matrix, Rotary
 from samebit.backends.cpu import _native
 
 
@@ -32,6 +33,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self._ops: list[_Op] = []
+        self._rotary = cache(lambda rotary: _native.Rotary(*rotary))  # layers share its table
 
     def embed(self, table: Matrix) -> Value:
         return self._note(native_matrix(table).inputs, _native.Program.embed, table)
@@ -53,15 +55,25 @@ class Recorder:
         return self._note(gate.width, _native.Program.swiglu, gate, up)
 
     def rotations(self, rotary: Rotary) -> Value:
-        return self._note(2 * len(rotary.turns), _native.Program.rotations, *rotary)
+        return self._note(2 * len(rotary.turns), _native.Program.rotations, self._rotary(rotary))
 
     def rope(self, x: Value, rotations: Value) -> Value:
         return self._note(x.width, _native.Program.rope, x, rotations)
 
     def attention(
-        self, queries: Value, keys: Value, values: Value, cache: _native.KVLayer, window: int | None
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        cache: KVLayer,
+        window: int | None,
+        key_bias: KeyBias | None,
     ) -> Value:
-        arguments = (queries, keys, values, cache, window)
+        assert isinstance(cache, _native.KVLayer), "the cache belongs to another back end"
+        bias = None
+        if key_bias and cache.type is _native.CacheType.fp8:
+            bias = (key_bias.values, self._rotary(key_bias.rotary))
+        arguments = (queries, keys, values, cache, window, bias)
         return self._note(queries.width, _native.Program.attention, *arguments)
 
     def emit(self, program: _native.Program, result: Value, max_rows: int) -> _native.Buffer:

@@ -53,6 +53,30 @@ def _attention(ops: Any, length: int, head_dim: int, window: int | None) -> obje
     return ops.attention(_numbers(length, 2, head_dim, scale=8), keys, values, window)
 
 
+def _fp8_linear(ops: Any) -> object:
+    weight = (_numbers(67, 137).view(np.uint32) >> 8).astype(np.uint8)
+    weight[weight & 0x7F == 0x7F] = 0  # NaN
+    cases = [(1, 1, None), (13, 2, 128), (49, 5, 32)]
+    return np.vstack(
+        [
+            ops.linear_fp8(_numbers(rows, 137), weight, _numbers(67, groups), group)
+            for rows, groups, group in cases
+        ]
+    )
+
+
+def _fp8_attention(ops: Any, length: int, window: int | None, *, biased: bool) -> object:
+    keys, values = _numbers(length, 2, 18, scale=4), _numbers(length, 2, 18, scale=2)
+    bias = (_numbers(2, 18), [1 / (6 + 7**i) for i in range(9)], 1.25) if biased else None
+    return ops.attention(_numbers(length, 4, 18, scale=8), keys, values, window, "fp8", bias)
+
+
+def _adapted(ops: Any) -> object:
+    return ops.linear_adapted(
+        _numbers(3, 137), _numbers(35, 137), _numbers(5, 137), _numbers(35, 5), 0.3
+    )
+
+
 def _draws(ops: Any) -> object:
     logits = _numbers(300, scale=4)
     settings: list[dict[str, Any]] = [
@@ -84,6 +108,23 @@ CASES = (
     Case("attention, windowed", "8d0cadc242db12cb", lambda ops: _attention(ops, 150, 6, 37)),
     Case("logprobs", "8e8daafa6e42d6ee", lambda ops: ops.logprobs(_numbers(333, scale=16))),
     Case("draw", "884998b6848edeb3", _draws),
+    Case("linear, FP8", "994d0484e3ed8ab6", _fp8_linear),
+    Case(
+        "quantize",
+        "be7a5575acab4747",
+        lambda ops: ops.linear_quantized(_numbers(2, 137), _numbers(35, 137)),
+    ),
+    Case("linear, adapted", "63aa39b6c03d68e5", _adapted),
+    Case(
+        "attention, FP8",
+        "ea61c935724f4e0a",
+        lambda ops: _fp8_attention(ops, 20, None, biased=False),
+    ),
+    Case(
+        "attention, FP8 with a key bias",
+        "526d6b91c934bfb4",
+        lambda ops: _fp8_attention(ops, 70, 30, biased=True),
+    ),
 )
 
 

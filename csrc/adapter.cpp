@@ -1,0 +1,31 @@
+#include "adapter.h"
+
+#include "require.h"
+
+namespace samebit {
+
+void Adapter::add(std::shared_ptr<Matrix> base, std::shared_ptr<Matrix> a,
+                  std::shared_ptr<Matrix> b, double scale) {
+  require(a->inputs() == base->inputs() && a->outputs() == b->inputs() &&
+              b->outputs() == base->outputs(),
+          "an update does not fit its matrix");
+  updates_[base.get()] = {base, a, b, scale};
+}
+
+void Adapter::apply(const Device::Turn& turn, const Matrix& base, Rows x, float* out) const {
+  const auto found = updates_.find(&base);
+  if (found == updates_.end()) return;
+  const Update& update = found->second;
+  const int rank = update.a->outputs(), outputs = base.outputs();
+  auto* delta = reinterpret_cast<float*>(
+      turn.workspace.reserve(size_t(x.count) * (outputs + rank) * sizeof(float)));
+  const Projection down{update.a->packed_for(turn.kernels), nullptr,
+                        delta + size_t(x.count) * outputs};
+  const Projection up{update.b->packed_for(turn.kernels), nullptr, delta};
+  turn.kernels.linear(turn.pool, x, &down, 1);
+  turn.kernels.linear(turn.pool, {down.out, x.count, rank}, &up, 1);
+  turn.kernels.add(turn.pool, {out, x.count, outputs}, delta, static_cast<float>(update.scale),
+                   out);
+}
+
+}  // namespace samebit

@@ -1,0 +1,38 @@
+// Rounding to FP8 (e4m3), for the cache and for weights.
+#pragma once
+
+#include "kernels/vector.h"
+
+namespace samebit::SAMEBIT_ISA {
+
+inline float largest_magnitude(const float* x, int count) {
+  Vec largest = splat(0.0f);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec v = load_first(x + i, count - i);
+    largest = max(largest, max(v, splat(0.0f) - v));
+  }
+  return max_lane(largest);
+}
+
+// To nearest even. `x` is finite, and rounds to no more than 448 in magnitude.
+inline uint8_t to_e4m3(float x) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, x), rest = bits & 0x7FFFFFFF;
+  // Beside 2^14, a float32's last place is 2^-9, the spacing of e4m3's denormals.
+  const uint32_t denormal = __builtin_bit_cast(uint32_t, __builtin_fabsf(x) + 0x1p14f) & 0xF;
+  const uint32_t normal = (rest + 0x7FFFF + ((rest >> 20) & 1) - ((127 - 7) << 23)) >> 20;
+  const uint32_t is_denormal =
+      -uint32_t{rest < (127 - 6) << 23};  // a mask, so that loops vectorise
+  return static_cast<uint8_t>(((bits >> 24) & 0x80) | (denormal & is_denormal) |
+                              (normal & ~is_denormal));
+}
+
+// Stores x / scale and returns the scale, which takes the largest magnitude to 448 but is at least
+// 2^-40. `x` is finite.
+inline float quantize_fp8(const float* __restrict x, int count, uint8_t* __restrict out) {
+  const float fitted = largest_magnitude(x, count) / 448.0f;
+  const float scale = fitted < 0x1p-40f ? 0x1p-40f : fitted;
+  for (int i = 0; i < count; ++i) out[i] = to_e4m3(x[i] / scale);
+  return scale;
+}
+
+}  // namespace samebit::SAMEBIT_ISA

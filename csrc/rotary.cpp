@@ -1,0 +1,33 @@
+#include "rotary.h"
+
+#include "kernel_set.h"
+#include "require.h"
+#include "scalar_math.h"
+
+namespace samebit {
+
+Rotary::Rotary(std::vector<double> turns, double magnitude)
+    : turns_(std::move(turns)), magnitude_(magnitude) {
+  require(!turns_.empty(), "RoPE needs a pair of channels");
+  for (const double rate : turns_)
+    require(rate >= 0.0 && rate <= 0x1p20, "a RoPE frequency is out of range");
+}
+
+void Rotary::write(int position, float* out, size_t stride) const {
+  for (size_t i = 0; i < turns_.size(); ++i) {
+    const CosSin angle = cos_sin(position * turns_[i]);
+    out[i * stride] = static_cast<float>(angle.cos * magnitude_);
+    out[(turns_.size() + i) * stride] = static_cast<float>(angle.sin * magnitude_);
+  }
+}
+
+const float* Rotary::table(int end) {
+  for (int first = static_cast<int>(table_.size() / head_dim()); first < end; first += kTileSlots) {
+    table_.resize(table_.size() + kTileSlots * head_dim());
+    for (int lane = 0; lane < kTileSlots; ++lane)
+      write(first + lane, &table_[size_t(first) * head_dim() + lane], kTileSlots);
+  }
+  return table_.data();
+}
+
+}  // namespace samebit

@@ -1,0 +1,81 @@
+"""The LoRA adapters that an engine has loaded. They are known by their contents, never by name."""
+
+import os
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from samebit.errors import InvalidRequestError, ModelError, brief
+from samebit.loading.hub import ModelSource
+from samebit.loading.lora import CONFIG_FILE, WEIGHTS_FILE, LoadedAdapter
+
+# A file may be written twice within one tick of its clock, so a young timestamp proves nothing.
+_SETTLED_NANOSECONDS = 2 * 10**9
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """Names an adapter: a folder or a Hub id. As its files change, so do later requests' answers.
+
+    The name and the number are the caller's own labels.
+    """
+
+    lora_name: str
+    lora_int_id: int = 0
+    lora_path: str | os.PathLike[str] = ""
+
+
+class AdapterStore:
+    """Safe to share between threads. An adapter lives for as long as anything refers to it."""
+
+    def __init__(self, read: Callable[[Path], LoadedAdapter] | None, keep: int) -> None:
+        self._read = read
+        self._keep = keep
+        self._by_digest: WeakValueDictionary[str, LoadedAdapter] = WeakValueDictionary()
+        self._by_files: OrderedDict[object, LoadedAdapter] = OrderedDict()  # the recently used
+        self._lock = threading.Lock()
+
+    def resolve(self, request: object) -> LoadedAdapter | None:
+        if request is None:
+            return None
+        if not isinstance(request, LoRARequest) or not isinstance(
+            request.lora_path, str | os.PathLike
+        ):
+            message = f"lora_request must be a LoRARequest with a path, not {brief(request)}."
+            raise InvalidRequestError(message, "lora_request")
+        return self.load(os.fspath(request.lora_path))
+
+    def load(self, path: str) -> LoadedAdapter:
+        if self._read is None:
+            raise InvalidRequestError(
+                "Adapters need --enable-lora, or enable_lora=True.", "lora_path"
+            )
+        try:
+            folder = ModelSource(path, files=[CONFIG_FILE, WEIGHTS_FILE]).folder
+            stamp = _stamp(folder)
+            with self._lock:
+                adapter = self._by_files.pop(stamp, None) or self._read(folder)
+                adapter = self._by_digest.setdefault(adapter.digest, adapter)
+                if stamp and stamp == _stamp(folder):
+                    self._by_files[stamp] = adapter
+                if len(self._by_files) > self._keep:
+                    self._by_files.popitem(last=False)
+        except ModelError as error:
+            message = f"Cannot load the adapter {brief(path, 200)}. {error}"
+            raise InvalidRequestError(message, "lora_path") from error
+        return adapter
+
+
+def _stamp(folder: Path) -> object:
+    """Something that changes if the adapter's files do, or None if nothing can be trusted to."""
+    try:
+        files = [(folder / name).stat() for name in (CONFIG_FILE, WEIGHTS_FILE)]
+    except OSError:
+        return None
+    if any(time.time_ns() - file.st_ctime_ns < _SETTLED_NANOSECONDS for file in files):
+        return None
+    return tuple((file.st_dev, file.st_ino, file.st_size, file.st_ctime_ns) for file in files)

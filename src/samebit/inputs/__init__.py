@@ -1,0 +1,1 @@
+"""Supplied embeddings: reading them from what callers and clients send."""

@@ -1,0 +1,108 @@
+"""Reads the one tensor in a `torch.save` file, without PyTorch and without running its pickle.
+
+The pickle is only disassembled. Its few opcodes build inert tuples, in which the description of a
+tensor is then looked for: no name in it is ever imported, and nothing is ever called.
+"""
+
+import io
+import math
+import pickletools
+import zipfile
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+_LONGEST_PICKLE = 4096  # that of a tensor takes about 200 bytes
+_STORAGE_TYPES = {
+    "torch FloatStorage": "<f4",
+    "torch HalfStorage": "<f2",
+    "torch DoubleStorage": "<f8",
+    "torch BFloat16Storage": "<u2",
+}
+_LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINUNICODE", "SHORT_BINUNICODE"}
+_CONSTANTS = {"NEWTRUE": True, "NEWFALSE": False, "NONE": None, "EMPTY_TUPLE": ()}
+_NO_TENSOR = "it does not hold one plain float tensor"
+
+
+class _Name(NamedTuple):
+    text: str
+
+
+class _Call(NamedTuple):
+    function: object
+    arguments: object
+
+
+def read_torch_tensor(data: bytes) -> NDArray[Any]:
+    """Raises ValueError, and nothing else, for any other data. The result is no larger than it."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+
+            def read(name: str) -> bytes:
+                if members[name].compress_type != zipfile.ZIP_STORED:
+                    raise ValueError("it is compressed, which torch.save never does")
+                return archive.read(members[name])
+
+            if "byteorder" in members and read("byteorder") != b"little":
+                raise ValueError("it is not little-endian")
+            dtype, key, offset, shape, strides = _describe(_disassemble(read("data.pkl")))
+            storage = np.frombuffer(read(f"data/{key}"), dtype)
+    except ValueError:
+        raise
+    except Exception as error:  # zipfile has a dozen ways to say that an archive is damaged
+        raise ValueError("it is damaged") from error
+    last = offset + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
+    if min(shape) < 1 or last >= len(storage) or math.prod(shape) > len(storage):
+        raise ValueError("its tensor is empty or larger than its storage")
+    steps = [step * storage.itemsize * (n > 1) for n, step in zip(shape, strides, strict=True)]
+    view = as_strided(storage[offset:], shape, steps)
+    return (view.astype(np.uint32) << 16).view(np.float32) if dtype == "<u2" else view.copy()
+
+
+def _disassemble(pickled: bytes) -> object:
+    if len(pickled) > _LONGEST_PICKLE:
+        raise ValueError(_NO_TENSOR)
+    stack: list[object] = []
+    marks: list[int] = []
+    memo: dict[object, object] = {}
+    for opcode, argument, _ in pickletools.genops(pickled):
+        match name := opcode.name:
+            case "PROTO" | "FRAME" | "STOP" | "BINPERSID":
+                pass
+            case "MARK":
+                marks.append(len(stack))
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                start = marks.pop() if name == "TUPLE" else len(stack) - int(name[-1])
+                stack[start:] = [tuple(stack[start:])]
+            case "BINPUT" | "MEMOIZE":
+                memo[len(memo) if name == "MEMOIZE" else argument] = stack[-1]
+            case "BINGET":
+                stack.append(memo[argument])
+            case "GLOBAL" | "STACK_GLOBAL":
+                words = [argument] if name == "GLOBAL" else [stack.pop(-2), stack.pop()]
+                stack.append(_Name(" ".join(words)))  # type: ignore[arg-type]
+            case "REDUCE":
+                stack.append(_Call(stack.pop(-2), stack.pop()))
+            case _ if name in _LITERALS or name in _CONSTANTS:
+                stack.append(_CONSTANTS.get(name, argument))
+            case _:
+                raise ValueError(_NO_TENSOR)
+    return stack.pop()
+
+
+def _describe(value: object) -> tuple[str, str, int, list[int], list[int]]:
+    """The storage's type and key, and the tensor's offset, shape and strides."""
+    match value:
+        case _Call(_Name("torch._utils _rebuild_parameter"), (tensor, _, _)):
+            return _describe(tensor)
+        case _Call(
+            _Name("torch._utils _rebuild_tensor_v2"),
+            (("storage", _Name(kind), str(key), _, _), offset, (*shape,), (*strides,), _, _),
+        ) if kind in _STORAGE_TYPES and 0 < len(shape) == len(strides) <= 4:
+            numbers = [n for n in (offset, *shape, *strides) if type(n) is int and n >= 0]
+            if len(numbers) == 1 + 2 * (rank := len(shape)):
+                return _STORAGE_TYPES[kind], key, numbers[0], numbers[1:-rank], numbers[-rank:]
+    raise ValueError(_NO_TENSOR)

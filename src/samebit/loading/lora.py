@@ -1,0 +1,121 @@
+"""Reads a LoRA adapter as PEFT saves it."""
+
+import hashlib
+import json
+import logging
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+from samebit.backends.base import Adapter, Backend, Linear, LowRankUpdate
+from samebit.errors import ModelError
+from samebit.loading.checkpoint import read_safetensors
+from samebit.loading.files import read_json
+from samebit.loading.settings import validated
+from samebit.loading.weights import WeightLoader, listed
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+
+_INERT_KEYS = {
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
+    *("inference_mode", "lora_dropout", "megatron_core", "qalora_group_size", "eva_config"),
+    *("layers_pattern", "runtime_config"),
+}
+
+
+class LoraConfig(BaseModel):
+    """Any other option of PEFT's is refused, unless it is off."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    peft_type: Literal["LORA"] = "LORA"
+    r: PositiveInt = 8
+    lora_alpha: float = 8.0
+    use_rslora: bool = False
+    rank_pattern: dict[re.Pattern[str], PositiveInt] = {}
+    alpha_pattern: dict[re.Pattern[str], float] = {}
+    target_modules: list[str] | re.Pattern[str]
+    exclude_modules: list[str] | re.Pattern[str] = []
+    layers_to_transform: list[int] | int | None = None
+    bias: Literal["none"] = "none"
+    # The others, such as PiSSA, also change the base model's weights.
+    init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal"] = True
+
+    def targets(self, module: str) -> bool:
+        layers, wanted = self.layers_to_transform, self.target_modules
+        if _matches(self.exclude_modules, module):
+            return False
+        if wanted == re.compile("all-linear") or (isinstance(wanted, list) and module in wanted):
+            return True
+        chosen = [layers] if isinstance(layers, int) else layers
+        return _matches(wanted, module) and (not chosen or int(module.split(".")[2]) in chosen)
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        rank = _patterned(self.rank_pattern, module, self.r)
+        alpha = _patterned(self.alpha_pattern, module, self.lora_alpha)
+        return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+@dataclass(frozen=True)
+class LoadedAdapter:
+    digest: str  # of its weights and scales
+    weights: Adapter
+
+
+def load_adapter(
+    folder: Path, linears: Mapping[str, Linear], backend: Backend, max_rank: int | None
+) -> LoadedAdapter:
+    """`linears` are the model's layers, by their names in a checkpoint."""
+    config = _read_config(folder)
+    if not (folder / WEIGHTS_FILE).is_file():
+        raise ModelError(f"{folder} has no {WEIGHTS_FILE}. Weights are read from safetensors only.")
+    loader = WeightLoader({t.name: t for t in read_safetensors(folder / WEIGHTS_FILE)}, backend)
+    updates, scales = [], {}
+    for module, (base, _) in linears.items():
+        if config.targets(module):
+            rank, scales[module] = config.rank_and_scale(module)
+            if max_rank is not None and rank > max_rank:
+                raise ModelError(f"The adapter has rank {rank}, above --max-lora-rank {max_rank}.")
+            a = loader.matrix(f"base_model.model.{module}.lora_A.weight", rank, base.inputs)
+            b = loader.matrix(f"base_model.model.{module}.lora_B.weight", base.outputs, rank)
+            updates.append(LowRankUpdate(base, a, b, scales[module]))
+    if not updates:
+        raise ModelError(f"In {CONFIG_FILE}, target_modules matches no linear layer of the model.")
+    loader.refuse_leftovers()
+    if isinstance(names := config.target_modules, list) and (
+        unmatched := [name for name in names if not any(_matches([name], m) for m in linears)]
+    ):
+        logger.warning("Skipping %s in target_modules: there is no such layer.", listed(unmatched))
+    identity = json.dumps([loader.read(threads=1), scales], sort_keys=True)
+    return LoadedAdapter(hashlib.sha256(identity.encode()).hexdigest(), backend.adapter(updates))
+
+
+def _read_config(folder: Path) -> LoraConfig:
+    def counts(key: str, value: Any) -> bool:
+        is_set = value is not None if key in LoraConfig.model_fields else bool(value)
+        return is_set and key not in _INERT_KEYS
+
+    given = read_json(folder / CONFIG_FILE)
+    return validated(LoraConfig, {k: v for k, v in given.items() if counts(k, v)}, CONFIG_FILE)
+
+
+def _matches(names: list[str] | re.Pattern[str], module: str) -> bool:
+    if isinstance(names, re.Pattern):
+        return bool(names.fullmatch(module))
+    return any(module == name or module.endswith(f".{name}") for name in names)
+
+
+def _patterned(patterns: Mapping[re.Pattern[str], Any], module: str, default: Any) -> Any:
+    """A pattern matches the whole name, or all of it after some dot."""
+    starts = [0, *(index + 1 for index, char in enumerate(module) if char == ".")]
+    for pattern, value in patterns.items():
+        if any(pattern.fullmatch(module, start) for start in starts):
+            return value
+    return default

@@ -1,0 +1,24 @@
+"""Puts a model's settings and its checkpoint together."""
+
+from samebit.backends.base import Backend
+from samebit.errors import ConfigError
+from samebit.loading.checkpoint import read_checkpoint
+from samebit.loading.hub import ModelSource
+from samebit.loading.settings import ModelSettings
+from samebit.loading.weights import WeightLoader
+from samebit.models.decoder import Decoder
+
+
+def open_decoder(
+    source: ModelSource, settings: ModelSettings, backend: Backend, quantization: str | None = None
+) -> tuple[Decoder, WeightLoader]:
+    """The decoder is empty until the loader's `read` has returned."""
+    layout = settings.fp8_layout
+    if quantization == "compressed-tensors" and not (layout and layout.method == quantization):
+        raise ConfigError(f"--quantization {quantization} needs a checkpoint of that kind.")
+    source.fetch_weights()
+    tensors = read_checkpoint(source.folder)
+    weights = WeightLoader(tensors, backend, layout, quantize=quantization == "fp8")
+    decoder = Decoder(settings.config, weights)
+    weights.refuse_leftovers()
+    return decoder, weights

@@ -1,0 +1,95 @@
+"""Gives sequences their blocks, from the prefix cache and its swap tier where it can."""
+
+from collections.abc import Collection, Container
+
+from samebit.cache.keys import BlockKey
+from samebit.cache.pool import BlockPool
+from samebit.cache.swap import SwapTier
+from samebit.scheduler.sequence import Sequence
+from samebit.step import Transfer
+
+
+class BlockTables:
+    """The one owner of each sequence's `blocks` and `restores`."""
+
+    def __init__(self, *, blocks: int, block_size: int, caching: bool, swap_pages: int = 0) -> None:
+        self.swap = SwapTier(swap_pages)
+        self.pool = BlockPool(blocks, on_evict=self.swap.catch)
+        self.block_size = block_size
+        self.caching = caching
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def unwritten_keys(self, sequence: Sequence) -> list[BlockKey]:
+        """Of the blocks that a running sequence will publish without any new token."""
+        return self._keys(sequence, self._first_unwritten(sequence), sequence.known)
+
+    def should_wait(self, sequence: Sequence, under_way: Container[BlockKey]) -> bool:
+        """Whether the first block that it misses is about to be published by another."""
+        keys = self._keys(sequence, 0, sequence.first_queried)
+        found = len(self.pool.lookup(keys))
+        return found < len(keys) and keys[found] in under_way
+
+    def attach(self, sequence: Sequence) -> bool:
+        """Gives a waiting sequence blocks for all its known tokens, or none if they do not fit."""
+        keys = self._keys(sequence, 0, sequence.first_queried)
+        found = self.pool.lookup(keys)
+        if not self.pool.fits(found, fresh := self.blocks_for(sequence.known) - len(found)):
+            return False
+        # The pages are held first, or the evictions that make room for them could take them.
+        pages = self.swap.pages.acquire(self.swap.pages.lookup(keys[len(found) :]), 0)
+        sequence.blocks = self.pool.acquire(found, fresh)
+        sequence.restores = tuple(map(Transfer, sequence.blocks[len(found) :], pages))
+        sequence.computed = (len(found) + len(pages)) * self.block_size
+        return True
+
+    def extend(self, sequence: Sequence, tokens: int) -> bool:
+        """Makes its blocks hold `tokens`, if the pool has room."""
+        missing = max(0, self.blocks_for(tokens) - len(sequence.blocks))
+        if fits := self.pool.fits((), missing):
+            sequence.blocks += self.pool.acquire((), missing)
+        return fits
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """After a successful step: publishes the blocks now full, and returns those left over."""
+        start = self._first_unwritten(sequence)
+        for index, key in enumerate(
+            self._keys(sequence, start, computed), start // self.block_size
+        ):
+            sequence.blocks[index] = self.pool.publish(sequence.blocks[index], key)
+        self._release(sequence, keep_blocks=self.blocks_for(sequence.known))
+        sequence.computed = computed
+
+    def detach(self, sequence: Sequence, lost_pages: Collection[int] = ()) -> None:
+        """What it published stays cached. Pages that could not be read back do not."""
+        for page in lost_pages:
+            self.swap.pages.withdraw(page)
+        self._release(sequence, keep_blocks=0)
+        sequence.computed = 0
+
+    def forget(self) -> None:
+        """Empties both tiers of the prefix cache."""
+        self.pool.forget()
+        self.swap.pages.forget()
+
+    def check_invariants(self, running: Collection[Sequence]) -> None:
+        """Between steps."""
+        self.pool.check_invariants(sequence.blocks for sequence in running)
+        self.swap.pages.check_invariants([])
+        assert all(len(s.blocks) <= self.blocks_for(s.known) for s in running)
+
+    def _release(self, sequence: Sequence, keep_blocks: int) -> None:
+        self.swap.pages.release([page for _, page in sequence.restores])
+        self.pool.release(sequence.blocks[keep_blocks:])
+        sequence.restores = ()
+        del sequence.blocks[keep_blocks:]
+
+    def _first_unwritten(self, sequence: Sequence) -> int:
+        return sequence.computed - len(sequence.restores) * self.block_size
+
+    def _keys(self, sequence: Sequence, start: int, end: int) -> list[BlockKey]:
+        """Of the blocks whose last position lies in [start, end). None, with caching off."""
+        size = self.block_size
+        indices = range(start // size, end // size) if self.caching else ()
+        return [sequence.key(index, size) for index in indices]

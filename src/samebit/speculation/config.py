@@ -1,0 +1,18 @@
+"""`--speculative-config`."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Method = Literal["ngram", "draft_model", "mlp_speculator"]
+
+
+class SpeculativeConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    method: Method | None = None  # inferred from `model`
+    model: str | None = None
+    revision: str | None = None
+    num_speculative_tokens: int | None = Field(None, ge=1, le=64)
+    prompt_lookup_min: int | None = Field(None, ge=1, le=64)
+    prompt_lookup_max: int | None = Field(None, ge=1, le=64)

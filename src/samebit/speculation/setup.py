@@ -1,0 +1,146 @@
+"""From `--speculative-config` to a speculator."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from samebit.backends.base import Backend, KVFormat
+from samebit.errors import ConfigError, brief
+from samebit.loading.checkpoint import read_checkpoint
+from samebit.loading.files import read_json
+from samebit.loading.hub import ModelSource
+from samebit.loading.model import open_decoder
+from samebit.loading.settings import read_settings, validated, without_inert_keys
+from samebit.loading.weights import WeightLoader
+from samebit.models.config import DecoderConfig
+from samebit.models.mlp_speculator import MlpSpeculator, MlpSpeculatorConfig
+from samebit.runner.runner import Runner, RunnerShape, kv_block_bytes
+from samebit.speculation.config import SpeculativeConfig
+from samebit.speculation.draft_model import DraftModelDrafter
+from samebit.speculation.drafter import Drafter
+from samebit.speculation.mlp import MlpDrafter
+from samebit.speculation.ngram import NgramDrafter
+from samebit.speculation.speculator import Speculator
+
+DEFAULT_LOOKUP = (2, 6)
+DEFAULT_TOKENS = 8
+
+
+class Target(NamedTuple):
+    """What a drafter needs to know of the model that it drafts for."""
+
+    config: DecoderConfig
+    tokenizer_folder: Path
+    weight_bytes: int
+    backend: Backend
+    kv_format: KVFormat
+    block_size: int
+    max_rows: int
+
+
+class PendingSpeculator(NamedTuple):
+    """A drafter whose needs are known, and whose weights are not read until the pool is sized."""
+
+    description: str
+    most_tokens: int
+    make: Callable[[RunnerShape], Drafter]
+    weights: WeightLoader | None = None
+    block_bytes: int = 0
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weights.size_bytes if self.weights else 0
+
+    def finish(self, shape: RunnerShape, vocab_size: int, threads: int) -> Speculator:
+        if self.weights:
+            self.weights.read(threads)
+        return Speculator(self.make(shape), self.most_tokens, vocab_size)
+
+
+def prepare_speculator(config: SpeculativeConfig, target: Target) -> PendingSpeculator:
+    if config.model in (None, "ngram", "[ngram]") and (config.model or config.method == "ngram"):
+        return _ngram(config)
+    if config.model is None:
+        raise ConfigError('Speculation needs a model, or the method "ngram".')
+    source = ModelSource(config.model, config.revision)
+    is_mlp = read_json(source.folder / "config.json").get("model_type") == "mlp_speculator"
+    _refuse_unused(
+        config,
+        "mlp_speculator" if is_mlp else "draft_model",
+        "prompt_lookup_min",
+        "prompt_lookup_max",
+    )
+    return (_mlp if is_mlp else _draft_model)(config, source, target)
+
+
+def _refuse_unused(config: SpeculativeConfig, method: str, *unused: str) -> None:
+    if config.method not in (None, method):
+        raise ConfigError(
+            f"The method is {config.method}, but {brief(config.model)} is for {method}."
+        )
+    for name in unused:
+        if getattr(config, name) is not None:
+            raise ConfigError(f"{name} does not apply to the speculation method {method}.")
+
+
+def _ngram(config: SpeculativeConfig) -> PendingSpeculator:
+    _refuse_unused(config, "ngram", "revision")
+    longest = config.prompt_lookup_max or max(DEFAULT_LOOKUP[1], config.prompt_lookup_min or 0)
+    shortest = config.prompt_lookup_min or min(DEFAULT_LOOKUP[0], longest)
+    if shortest > longest:
+        raise ConfigError(f"prompt_lookup_min is {shortest}, above prompt_lookup_max of {longest}.")
+    most = config.num_speculative_tokens or DEFAULT_TOKENS
+    return PendingSpeculator("n-gram lookup", most, lambda _: NgramDrafter(shortest, longest))
+
+
+def _draft_model(
+    config: SpeculativeConfig, source: ModelSource, target: Target
+) -> PendingSpeculator:
+    settings, backend = read_settings(source.folder, {}), target.backend
+    if (source.folder / "tokenizer.json").exists():
+        agrees = _vocabulary(source.folder) == _vocabulary(target.tokenizer_folder)
+    else:
+        agrees = settings.config.vocab_size == target.config.vocab_size
+    if not agrees:
+        raise ConfigError(f"The draft model {brief(config.model)} has another vocabulary.")
+    decoder, weights = open_decoder(source, settings, backend)
+    cost = weights.size_bytes / target.weight_bytes
+    return PendingSpeculator(
+        f"the draft model {config.model}",
+        config.num_speculative_tokens or DEFAULT_TOKENS,
+        lambda shape: DraftModelDrafter(
+            Runner(decoder, backend, shape), settings.config.vocab_size, cost
+        ),
+        weights,
+        kv_block_bytes(decoder, backend, target.kv_format, target.block_size),
+    )
+
+
+def _vocabulary(folder: Path) -> object:
+    return read_json(folder / "tokenizer.json").get("model", {}).get("vocab")
+
+
+def _mlp(config: SpeculativeConfig, source: ModelSource, target: Target) -> PendingSpeculator:
+    given = without_inert_keys(read_json(source.folder / "config.json"))
+    own = validated(MlpSpeculatorConfig, given, "the speculator's config.json")
+    for name, wanted in (
+        ("emb_dim", target.config.hidden_size),
+        ("vocab_size", target.config.vocab_size),
+    ):
+        if (found := getattr(own, name)) != wanted:
+            raise ConfigError(f"The speculator's {name} is {found}, and the model needs {wanted}.")
+    if (most := config.num_speculative_tokens or own.n_predict) > own.n_predict:
+        raise ConfigError(
+            f"num_speculative_tokens is {most}, and the speculator's n_predict is {own.n_predict}."
+        )
+    source.fetch_weights()
+    stored = read_checkpoint(source.folder).items()
+    tensors = {f"speculator.{name.removeprefix('speculator.')}": tensor for name, tensor in stored}
+    weights = WeightLoader(tensors, target.backend)
+    model = MlpSpeculator(own, weights, target.backend, target.max_rows)
+    weights.refuse_leftovers()
+    stage_bytes = sum(
+        tensors[f"speculator.{part}.0.weight"].size_bytes for part in ("proj", "head")
+    )
+    drafter = MlpDrafter(model, cost=stage_bytes / target.weight_bytes)
+    return PendingSpeculator(f"the MLP speculator {config.model}", most, lambda _: drafter, weights)

@@ -1,0 +1,95 @@
+"""Asks a drafter for as many tokens as acceptance and load make worthwhile."""
+
+import logging
+from collections.abc import Container, Iterable, Mapping
+
+from samebit.scheduler.scheduler import Progress
+from samebit.scheduler.sequence import Sequence
+from samebit.speculation.drafter import Drafter, Guess
+from samebit.speculation.economy import BALANCED_ROWS, PROBE_SHARE, Acceptance, Ledger, pass_cost
+from samebit.step import ChunkResult
+
+logger = logging.getLogger(__name__)
+
+# A drafter's backlog is paid off over the tokens still to come, which are taken to be at most this.
+HORIZON_TOKENS = 128
+
+
+class Speculator:
+    def __init__(self, drafter: Drafter, most_tokens: int, vocab_size: int) -> None:
+        self.drafter = drafter
+        self._most_tokens = most_tokens
+        self._vocab_size = vocab_size
+        self._acceptance = Acceptance()
+        self._guesses: dict[Sequence, list[Guess]] = {}  # of the step in flight, sent or not
+        self._probe_credit = 0.0
+        self._has_failed = False
+
+    def propose(self, room: Mapping[Sequence, int], rows: int) -> dict[Sequence, list[int]]:
+        """The scheduler's `Propose`. A drafter that fails proposes nothing."""
+        self._probe_credit = min(self._probe_credit + PROBE_SHARE * pass_cost(rows), 0.0)
+        self._guesses = {sequence: [] for sequence in room}
+        try:
+            return self._draft(room, Ledger(rows))
+        except Exception:
+            if not self._has_failed:
+                logger.exception("The drafter failed. Answers are unaffected, but may be slower.")
+            self._has_failed = True
+            self.drafter.retain(())
+            return {}
+
+    def learn(self, progress: Iterable[Progress], results: Iterable[ChunkResult]) -> None:
+        for step, result in zip(progress, results, strict=True):
+            for guess, pick in zip(self._guesses.get(step.sequence, ()), step.picks, strict=False):
+                self._acceptance.record(guess.grade, guess.token_id == pick.token_id)
+            if step.picks and result.hidden is not None:
+                self.drafter.observe(
+                    step.sequence, result.hidden[len(step.prompt_picks + step.picks) - 1]
+                )
+
+    def retain(self, running: Container[int]) -> None:
+        self._guesses = {}
+        self.drafter.retain(running)
+
+    def _draft(self, room: Mapping[Sequence, int], ledger: Ledger) -> dict[Sequence, list[int]]:
+        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in room}
+        chances = dict.fromkeys(self._starters(room, ledger), 1.0)  # that all so far come true
+        while chances:
+            ledger.drafting += self._round_cost(len(chances))
+            guesses = self.drafter.guess({sequence: drafts[sequence] for sequence in chances})
+            going_on = {}
+            for sequence, guess in guesses.items():
+                self._guesses[sequence].append(guess)
+                chance = chances[sequence] * self._acceptance.of(guess.grade)
+                if 0 <= guess.token_id < self._vocab_size and ledger.pays(chance, rows=1):
+                    ledger.add_row(chance)
+                    drafts[sequence].append(guess.token_id)
+                    if len(drafts[sequence]) < min(room[sequence], self._most_tokens):
+                        going_on[sequence] = chance
+            chances = going_on if self._round_pays(going_on, ledger) else {}
+        return drafts
+
+    def _starters(self, room: Mapping[Sequence, int], ledger: Ledger) -> list[Sequence]:
+        """The sequences to make a first guess for."""
+        backlogs = {s: self.drafter.cost * self.drafter.backlog(s) / BALANCED_ROWS for s in room}
+        expected = self._acceptance.overall
+        worthwhile = [
+            sequence
+            for sequence, backlog in backlogs.items()
+            if ledger.pays(expected, 1, backlog / min(HORIZON_TOKENS, room[sequence]))
+        ]
+        if worthwhile and self._round_pays(dict.fromkeys(worthwhile, 1.0), ledger):
+            return worthwhile
+        if not room or self._probe_credit < 0:
+            return []
+        cheapest = min(backlogs, key=backlogs.__getitem__)
+        self._probe_credit -= self._round_cost(1) + backlogs[cheapest]
+        return [cheapest]
+
+    def _round_pays(self, chances: Mapping[Sequence, float], ledger: Ledger) -> bool:
+        """A guess that is free is always worth a look: its grade may be better than the average."""
+        tokens, count = sum(chances.values()) * self._acceptance.overall, len(chances)
+        return not self.drafter.cost or ledger.pays(tokens, count, self._round_cost(count))
+
+    def _round_cost(self, sequences: int) -> float:
+        return self.drafter.cost * pass_cost(sequences)
