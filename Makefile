@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find csrc -type f)
-EXTRA_TESTS := reference or emulated or packaging
+EXTRA_TESTS := reference or emulated or examples or packaging
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 

@@ -26,13 +26,45 @@ inline uint8_t to_e4m3(float x) {
                               (normal & ~is_denormal));
 }
 
-// Stores x / scale and returns the scale, which takes the largest magnitude to 448 but is at least
-// 2^-40. `x` is finite.
-inline float quantize_fp8(const float* __restrict x, int count, uint8_t* __restrict out) {
-  const float fitted = largest_magnitude(x, count) / 448.0f;
-  const float scale = fitted < 0x1p-40f ? 0x1p-40f : fitted;
+// Stores x / scale, and returns the scale.
+inline float round_to_fp8(const float* __restrict x, int count, float scale,
+                          uint8_t* __restrict out) {
   for (int i = 0; i < count; ++i) out[i] = to_e4m3(x[i] / scale);
   return scale;
+}
+
+// With the scale that takes the largest magnitude to 448, but at least 2^-40. `x` is finite.
+inline float quantize_fp8(const float* x, int count, uint8_t* out) {
+  const float fitted = largest_magnitude(x, count) / 448.0f;
+  return round_to_fp8(x, count, fitted < 0x1p-40f ? 0x1p-40f : fitted, out);
+}
+
+// As quantize_fp8, but the largest magnitude goes to whichever of 32 values from 448 down leaves
+// the least squared error. Each lane tries one of them.
+inline float quantize_fp8_closely(const float* x, int count, uint8_t* out) {
+  constexpr int kTargets = 32, kVectors = kTargets / kLanes;
+  const float largest = largest_magnitude(x, count), peak = largest < 0x1p-31f ? 0x1p-31f : largest;
+  const float inverse = 1.0f / peak;
+  float targets[kTargets], errors[kTargets];
+  for (int t = 0; t < kTargets; ++t) targets[t] = static_cast<float>(448 - 7 * t);
+  Chains<kVectors, 1> squares;
+  for (int i = 0; i < count; ++i) {
+    const Vec share = splat(x[i] * inverse);
+    squares.each([&](int v, int) SAMEBIT_INLINE {
+      // Veltkamp's split: what is left of a number beside its four leading bits.
+      const Vec scaled = share * load(targets + v * kLanes),
+                spread = scaled * splat(0x1p20f + 1.0f);
+      const Vec error = scaled - (spread - (spread - scaled));
+      squares.sums[v][0] = fma(error, error, squares.sums[v][0]);
+    });
+  }
+  squares.each([&](int v, int) SAMEBIT_INLINE {
+    const Vec target = load(targets + v * kLanes);
+    store(errors + v * kLanes, squares.sums[v][0] / (target * target));
+  });
+  int best = 0;
+  for (int t = 1; t < kTargets; ++t) best = errors[t] < errors[best] ? t : best;
+  return round_to_fp8(x, count, peak / targets[best], out);
 }
 
 }  // namespace samebit::SAMEBIT_ISA

@@ -8,7 +8,7 @@ from itertools import pairwise
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from samebit import spec
@@ -16,6 +16,7 @@ from samebit.backends.arrays import ArrayOps
 from samebit.backends.base import KeyBias, KVShape, Linear, Rotary
 from samebit.backends.cpu.backend import CpuBackend
 from samebit.backends.cpu.self_check import failing_kernels
+from samebit.spec import fp8
 from samebit.step import Chunk, ModelInput
 from tests.support.answers import same_bits
 
@@ -222,3 +223,79 @@ def test_a_batch_out_of_bounds_is_refused_before_any_kernel_runs(backend, chunk,
     paged, (start, ids, blocks) = PagedRun(backend, x, x, x, None, 16, [0]), chunk
     with pytest.raises(ValueError, match=message):
         paged.forward.run([Chunk(0, ModelInput(start, ids), blocks, ())], 16, {})
+
+
+def test_the_specifications_fp8_is_e4m3():
+    finite = np.array([bits for bits in range(256) if bits & 0x7F != 0x7F], np.uint8)
+    assert same_bits(fp8.decode(finite), finite.view(ml_dtypes.float8_e4m3fn).astype(np.float32))
+    x = around_every_fp8_tie()
+    assert np.array_equal(fp8.encode(x), x.astype(ml_dtypes.float8_e4m3fn).view(np.uint8))
+
+
+def around_every_fp8_tie():
+    ties = (fp8.MAGNITUDES[:-1] + fp8.MAGNITUDES[1:]) / 2
+    near = np.concatenate([ties, *(np.nextafter(ties, np.float32(side)) for side in (0, 999))])
+    return np.concatenate([near, -near, fp8.MAGNITUDES])
+
+
+def test_quantizing_rounds_to_nearest_even(ops):
+    row = around_every_fp8_tie()[None]  # it holds 448, so its scale is 1
+    identity = np.eye(row.size, dtype=np.float32)
+    assert same_bits(ops.linear_quantized(identity, row), spec.linear_quantized(identity, row))
+
+
+@given(
+    seeds,
+    st.integers(1, 60),
+    st.integers(1, 300),
+    st.integers(1, 80),
+    st.sampled_from([None, 16, 64, 128, 256]),
+)
+def test_linear_fp8(ops, seed, rows, inputs, outputs, group):
+    x, (weight, _) = (
+        normal(seed, rows, inputs),
+        fp8.quantize(normal(seed + 1, outputs, inputs) ** 5),
+    )
+    scales = normal(seed, outputs, -(-inputs // (group or inputs)))
+    assert same_bits(
+        ops.linear_fp8(x, weight, scales, group), spec.linear_fp8(x, weight, scales, group)
+    )
+
+
+@given(seeds, st.integers(1, 200), st.sampled_from([0, 1e-30, 1, 1e20]), st.integers(1, 40))
+def test_linear_quantized_and_adapted(ops, seed, inputs, scale, rank):
+    x, weight = normal(seed, 3, inputs), normal(seed + 1, 37, inputs, scale=scale)
+    update = (normal(seed + 2, rank, inputs), normal(seed + 3, 37, rank), 0.7)
+    assert same_bits(ops.linear_quantized(x, weight), spec.linear_quantized(x, weight))
+    assert same_bits(
+        ops.linear_adapted(x, weight, *update), spec.linear_adapted(x, weight, *update)
+    )
+
+
+@settings(max_examples=settings.default.max_examples // 2)
+@given(
+    seeds,
+    st.integers(1, 40),
+    st.integers(1, 7),
+    st.integers(1, 40),
+    st.none() | st.integers(1, 50),
+    st.booleans(),
+)
+@example(0, 200, 2, 32, 131, True)
+def test_fp8_attention(ops, seed, length, group, pairs, window, biased):
+    q = normal(seed, length, 2 * group, 2 * pairs)
+    k, v = (normal(seed + i, length, 2, 2 * pairs) for i in (1, 2))
+    bias = (normal(seed, 2, 2 * pairs, scale=5), [0.159 * 0.7**i for i in range(pairs)], 1.1)
+    arguments = (q, k, v, window, "fp8", bias if biased else None)
+    assert same_bits(ops.attention(*arguments), spec.attention(*arguments))
+
+
+def test_a_key_bias_costs_the_fp8_cache_no_precision():
+    turns, bias = [0.159 * 0.5**i for i in range(8)], normal(3, 1, 16, scale=30)
+    q, k, v = (normal(i, 60, 1, 16, scale=0.3) for i in range(3))
+    q, k = spec.rope(q, 0, turns, 1), spec.rope(k + bias, 0, turns, 1)
+    wide = spec.attention(q, k, np.sign(v))
+    kept, ruined = (
+        spec.attention(q, k, np.sign(v), None, "fp8", b) for b in ((bias, turns, 1), None)
+    )
+    assert np.abs(kept - wide).mean() < 0.002 < 0.02 < np.abs(ruined - wide).mean()

@@ -41,9 +41,9 @@ def digest(answers):
     return hashlib.sha256(ascii(answers).encode()).hexdigest()[:16]
 
 
-def run(llm, requests):
+def run(llm, requests, **options):
     prompts, params = zip(*requests, strict=True)
-    return llm.generate(list(prompts), list(params))
+    return llm.generate(list(prompts), list(params), **options)
 
 
 def alone(folder, requests, **settings):

@@ -6,23 +6,29 @@ import sys
 import tempfile
 from pathlib import Path
 
-from samebit import LLM
+from samebit import LLM, LoRARequest
 from samebit.backends.cpu.selection import open_cpu_backend
-from tests.support.answers import answer, digest, mixed_requests, run
+from tests.support.adapters import write_adapter
+from tests.support.answers import FP8, answer, digest, mixed_requests, run
 from tests.support.checkpoints import tiny_config, write_checkpoint
 
 # A change here is a new arithmetic, and needs a new name beside the old.
 PINNED = {
-    "llama": "25b8b680bf117849",
-    "mistral": "dcd726fd371c95e9",
-    "qwen2": "707e853e984dcb40",
-    "qwen3": "3a0a51e6d2e8dfa8",
+    "llama": "25b8b680bf117849 ccdf53b7bc2a0121",
+    "mistral": "dcd726fd371c95e9 005e406c8d4b80de",
+    "qwen2": "707e853e984dcb40 f17ad5678467b0dc",
+    "qwen3": "3a0a51e6d2e8dfa8 5f9552b6102d1297",
 }
 
 
 def answer_digest(folder):
+    """As stored, and then in FP8 with an adapter."""
     with LLM(folder, max_num_batched_tokens=70, threads=2) as llm:
-        return digest([answer(output) for output in run(llm, mixed_requests())])
+        plain = digest([answer(output) for output in run(llm, mixed_requests())])
+    with tempfile.TemporaryDirectory() as scratch, LLM(folder, enable_lora=True, **FP8) as llm:
+        adapter = LoRARequest("pinned", 1, write_adapter(Path(scratch)))
+        outputs = run(llm, mixed_requests()[:3], lora_request=adapter)
+    return f"{plain} {digest([answer(output) for output in outputs])}"
 
 
 def main(families):

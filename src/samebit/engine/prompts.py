@@ -116,7 +116,7 @@ def _fields_of(prompt: Prompt) -> Mapping[str, Any]:
     if "prompt_embeds" in given and "prompt_token_ids" in given:
         message = "prompt_embeds is a whole prompt. For spans over token ids, use input_embeddings."
         raise InvalidRequestError(message, "prompt_embeds")
-    if given.get("input_embeddings", []) != [] and "prompt_token_ids" not in given:
+    if "input_embeddings" in given and "prompt_token_ids" not in given:
         raise InvalidRequestError(
             "input_embeddings needs a prompt of token ids.", "input_embeddings"
         )

@@ -77,7 +77,7 @@ class CompletionReply(Reply):
         return [
             {
                 "prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt,
-                "input_embeddings": spans,
+                "input_embeddings": spans or None,
             }
             for prompt in prompts
         ]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from samebit.spec.numbers import Floats, f32
+from samebit.spec.numbers import Floats, f32, fma
 
 # The finite magnitudes in order, so that each one's index is its bits. The largest is 448.
 MAGNITUDES = f32(
@@ -28,4 +28,18 @@ def encode(x: Floats) -> NDArray[np.uint8]:
 def quantize(x: Floats) -> tuple[NDArray[np.uint8], Floats]:
     """By rows. A row's scale takes its largest magnitude to 448, but is at least 2^-40."""
     scales = f32(np.maximum(np.abs(x).max(axis=-1) / f32(448), f32(2.0**-40)))
+    return encode(f32(x / scales[:, None])), scales
+
+
+def quantize_closely(x: Floats) -> tuple[NDArray[np.uint8], Floats]:
+    """For keys. A row's largest magnitude goes to the first of 32 targets with the least error."""
+    targets = f32(448 - 7 * np.arange(32))
+    peaks = f32(np.maximum(np.abs(x).max(axis=-1), f32(2.0**-31)))
+    squares = np.zeros((len(x), len(targets)), np.float32)
+    for shares in (x * (f32(1) / peaks)[:, None]).T:
+        scaled = shares[:, None] * targets
+        spread = scaled * f32(2**20 + 1)
+        error = scaled - (spread - (spread - scaled))  # what is left beside four leading bits
+        squares = fma(error, error, squares)
+    scales = f32(peaks / targets[np.argmin(squares / (targets * targets), axis=-1)])
     return encode(f32(x / scales[:, None])), scales

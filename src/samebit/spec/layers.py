@@ -84,14 +84,14 @@ def rope(x: Floats, start: int, turns: Sequence[float], magnitude: float) -> Flo
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
-def narrow(x: Floats, kv_format: str) -> tuple[Floats, Floats]:
+def narrow(x: Floats, kv_format: str, *, is_key: bool) -> tuple[Floats, Floats]:
     """What the cache keeps of [positions, head_dim]: rounded numbers, and a scale a position.
 
     In float16 that is the power of two that brings the position's largest magnitude into
     [2^14, 2^15), but at least 2^-40.
     """
     if kv_format == "fp8":
-        bits, scales = fp8.quantize(x)
+        bits, scales = fp8.quantize_closely(x) if is_key else fp8.quantize(x)
         return f32(fp8.decode(bits) / fp8.FACTOR), f32(scales * fp8.FACTOR)
     _, exponent = np.frexp(np.maximum(np.abs(x).max(axis=-1), f32(2.0**-26)))
     scale = f32(np.ldexp(1.0, exponent - 15))
@@ -126,8 +126,8 @@ def attention(
     out = np.empty_like(queries)
     for kv_head in range(keys.shape[1]):
         members = slice(kv_head * group, (kv_head + 1) * group)
-        key_numbers, key_scales = narrow(keys[:, kv_head], kv_format)
-        value_numbers, value_scales = narrow(values[:, kv_head], kv_format)
+        key_numbers, key_scales = narrow(keys[:, kv_head], kv_format, is_key=True)
+        value_numbers, value_scales = narrow(values[:, kv_head], kv_format, is_key=False)
         own_queries = scaled[:, members].reshape(-1, head_dim)
         all_scores = chain(own_queries, key_numbers.T) * key_scales
         if key_bias:

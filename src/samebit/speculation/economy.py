@@ -11,6 +11,11 @@ BALANCED_ROWS = 6.0
 PROBE_SHARE = 0.02
 
 
+# A new drafter's first guesses are all sent, since too little is known to turn any down: this many,
+# or as many as this cost buys.
+TRIAL_GUESSES, TRIAL_COST = 16, 4.0
+
+
 def pass_cost(rows: float) -> float:
     return math.hypot(1, rows / BALANCED_ROWS)
 
@@ -34,13 +39,15 @@ class _Rate:
 class Acceptance:
     """How often guesses have come true lately, for each grade."""
 
-    def __init__(self) -> None:
+    def __init__(self, guess_cost: float) -> None:
         self._rates: defaultdict[int, _Rate] = defaultdict(_Rate)
         self._overall = _Rate()
+        self.trials_left = math.ceil(TRIAL_COST / max(guess_cost, TRIAL_COST / TRIAL_GUESSES))
 
     def record(self, grade: int, came_true: bool) -> None:
         self._rates[grade].record(came_true)
         self._overall.record(came_true)
+        self.trials_left = max(0, self.trials_left - 1)
 
     def of(self, grade: int) -> float:
         return self._rates[grade].value

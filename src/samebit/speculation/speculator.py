@@ -20,7 +20,7 @@ class Speculator:
         self.drafter = drafter
         self._most_tokens = most_tokens
         self._vocab_size = vocab_size
-        self._acceptance = Acceptance()
+        self._acceptance = Acceptance(drafter.cost)
         self._guesses: dict[Sequence, list[Guess]] = {}  # of the step in flight, sent or not
         self._probe_credit = 0.0
         self._has_failed = False
@@ -61,7 +61,8 @@ class Speculator:
             for sequence, guess in guesses.items():
                 self._guesses[sequence].append(guess)
                 chance = chances[sequence] * self._acceptance.of(guess.grade)
-                if 0 <= guess.token_id < self._vocab_size and ledger.pays(chance, rows=1):
+                on_trial = self._acceptance.trials_left and not drafts[sequence]
+                if 0 <= guess.token_id < self._vocab_size and (on_trial or ledger.pays(chance, 1)):
                     ledger.add_row(chance)
                     drafts[sequence].append(guess.token_id)
                     if len(drafts[sequence]) < min(room[sequence], self._most_tokens):
@@ -71,6 +72,8 @@ class Speculator:
 
     def _starters(self, room: Mapping[Sequence, int], ledger: Ledger) -> list[Sequence]:
         """The sequences to make a first guess for."""
+        if trials := self._acceptance.trials_left:
+            return list(room)[:trials]
         backlogs = {s: self.drafter.cost * self.drafter.backlog(s) / BALANCED_ROWS for s in room}
         expected = self._acceptance.overall
         worthwhile = [

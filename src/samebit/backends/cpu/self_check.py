@@ -117,12 +117,12 @@ CASES = (
     Case("linear, adapted", "63aa39b6c03d68e5", _adapted),
     Case(
         "attention, FP8",
-        "ea61c935724f4e0a",
+        "2c2aeb0ce259f781",
         lambda ops: _fp8_attention(ops, 20, None, biased=False),
     ),
     Case(
         "attention, FP8 with a key bias",
-        "526d6b91c934bfb4",
+        "4aa8bbce0ba2c2a6",
         lambda ops: _fp8_attention(ops, 70, 30, biased=True),
     ),
 )

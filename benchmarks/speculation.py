@@ -1,0 +1,95 @@
+"""One stream with each drafter against the same stream without.
+
+The two engines take steps in turn, so that a noisy neighbour slows both. Times are of whole
+requests from a cold cache. It borrows from the tests, and needs their packages.
+
+Usage: python -m benchmarks.speculation [MODEL]
+"""
+
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from samebit import EngineArgs, SamplingParams
+from samebit.engine.startup import build_engine
+from tests.support.answers import SMOL
+from tests.support.drafters import mlp_config, write_mlp
+from tests.support.real import smol, write_like_smol
+
+PASSAGES = [
+    "The lighthouse stood on a rock that the sea covered twice a day. Its keepers worked in pairs, "
+    "because the lamp had to be watched all night and nobody could do that alone for long. Every "
+    "second week a boat brought them oil, bread and letters, if the weather allowed it. In winter "
+    "it often did not, and the keepers learned to make a sack of flour last for a month. They kept "
+    "a log in which they wrote down the wind, the ships that passed and anything that broke.",
+    "Our team moved the billing service to a new database last month. The team first copied all "
+    "the old records, then ran both systems side by side for two weeks and compared every invoice. "
+    "Three invoices differed, each because of a rounding rule that nobody had written down. Once "
+    "the team had fixed that rule, the old database was switched off, and no customer noticed.",
+]
+EDITS = [
+    f'Copy this text exactly, but replace "{old}" with "{new}".\n\n{passage}'
+    for passage, old, new in zip(PASSAGES, ("keepers", "team"), ("guards", "group"), strict=True)
+]
+QUESTIONS = [
+    "Why is the sky blue?",
+    "Give me some advice for my first job interview.",
+    "What is the difference between a list and a tuple in Python?",
+    "Write a short story about a dog who is afraid of the sea.",
+]
+GREEDY = SamplingParams(temperature=0, max_tokens=96)
+
+
+class Stream:
+    def __init__(self, model: str, drafter: str | Path | None = None) -> None:
+        self.admission, self.engine = build_engine(EngineArgs(model, speculative_model=drafter))
+        self.start(EDITS[0])
+        while len(self.tokens) < 2:  # touches the buffers
+            self.step()
+        self.engine.abort(self.request)
+
+    def start(self, text: str) -> None:
+        prompt = self.admission.model.chat_template().render([{"role": "user", "content": text}])
+        self.request, self.tokens, self.seconds = self.admission.admit(0, prompt, GREEDY), [], 0.0
+        self.engine.scheduler.tables.forget()
+        self.engine.add(self.request)
+
+    def step(self) -> None:
+        start = time.perf_counter()
+        self.tokens += (pick.token_id for delta in self.engine.step() for pick in delta.picks)
+        self.seconds += time.perf_counter() - start
+
+
+def compare(label: str, plain: Stream, drafted: Stream, texts: list[str]) -> None:
+    times = []
+    for text in texts:
+        plain.start(text)
+        drafted.start(text)
+        while busy := [stream for stream in (plain, drafted) if stream.engine.scheduler.has_work]:
+            min(busy, key=lambda stream: len(stream.tokens)).step()
+        assert plain.tokens == drafted.tokens
+        times.append((plain.seconds, drafted.seconds))
+    slow, fast = map(sum, zip(*times, strict=True))
+    each = " ".join(f"{a / b:.2f}" for a, b in times)
+    print(f"{label:36}{slow / fast:5.2f}x  ({each})", flush=True)
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
+    plain = Stream(model)
+    compare("n-gram, editing", plain, Stream(model, "[ngram]"), EDITS)
+    compare("n-gram, chat", plain, Stream(model, "[ngram]"), QUESTIONS)
+    compare("135M draft model, chat", plain, Stream(model, SMOL), QUESTIONS)
+    with TemporaryDirectory() as scratch:
+        config, tensors = smol()
+        tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][::-1].copy()
+        scrambled = write_like_smol(Path(scratch, "model"), config, tensors)
+        compare("scrambled draft model, chat", plain, Stream(model, scrambled), QUESTIONS[:2])
+        served = plain.admission.model
+        shape = mlp_config(served.hidden_size, served.vocab_size, inner_dim=1024, tie_weights=True)
+        untrained = write_mlp(Path(scratch, "mlp"), shape)
+        compare("untrained MLP speculator, chat", plain, Stream(model, untrained), QUESTIONS[:2])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

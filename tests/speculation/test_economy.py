@@ -1,0 +1,73 @@
+"""Draft length follows acceptance and load. These count modelled costs, and time nothing."""
+
+import random
+
+import pytest
+
+from samebit.sampling.draw import Pick
+from samebit.scheduler.scheduler import Progress
+from samebit.speculation.drafter import Drafter, Guess
+from samebit.speculation.economy import pass_cost
+from samebit.speculation.speculator import Speculator
+from samebit.step import ChunkResult
+from tests.support.simulator import make_sequence
+
+RIGHT, WRONG = 1, 2
+
+
+class Coin(Drafter):
+    def __init__(self, cost, accuracy):
+        self.cost, self.accuracy, self.random, self.spent = cost, accuracy, random.Random(0), 0.0
+
+    def guess(self, drafts):
+        self.spent += self.cost * pass_cost(len(drafts))
+        return {
+            s: Guess(RIGHT if self.random.random() < self.accuracy else WRONG, 0) for s in drafts
+        }
+
+
+def play(speculator, streams=1, steps=400):
+    """Returns the mean draft length, and the speed against not drafting."""
+    sequences = [make_sequence(i, [0], 10**6) for i in range(streams)]
+    drafted = tokens = 0
+    cost = -speculator.drafter.spent
+    for _ in range(steps):
+        drafts = speculator.propose(dict.fromkeys(sequences, 10**6), streams)
+        kept = [[*drafts.get(s, ()), WRONG].index(WRONG) + 1 for s in sequences]
+        progress = [
+            Progress(s, picks=(Pick(RIGHT),) * n) for s, n in zip(sequences, kept, strict=True)
+        ]
+        speculator.learn(progress, [ChunkResult()] * streams)
+        drafted += (rows := sum(map(len, drafts.values())))
+        tokens, cost = tokens + sum(kept), cost + pass_cost(streams + rows)
+    speed = tokens / (cost + speculator.drafter.spent) / (streams / pass_cost(streams))
+    return drafted / steps / streams, speed
+
+
+def speculator_with(cost, accuracy):
+    return Speculator(Coin(cost, accuracy), most_tokens=8, vocab_size=3)
+
+
+def test_drafts_are_longer_the_more_often_they_come_true():
+    lengths = [play(speculator_with(0.08, accuracy))[0] for accuracy in (0.05, 0.5, 0.8, 1.0)]
+    assert lengths == sorted(lengths) and lengths[0] < 0.5 and lengths[-1] > 5
+
+
+def test_drafts_give_way_to_load():
+    lengths = [play(speculator_with(0.08, 0.7), streams)[0] for streams in (1, 4, 32)]
+    assert lengths == sorted(lengths, reverse=True) and lengths[-1] < 0.1
+
+
+@pytest.mark.parametrize("streams", [1, 8, 40])
+@pytest.mark.parametrize("cost", [0, 0.08, 1])
+@pytest.mark.parametrize("accuracy", [0, 0.2, 0.6])
+def test_no_drafter_costs_over_five_percent(cost, accuracy, streams):
+    assert play(speculator_with(cost, accuracy), streams)[1] > 0.95
+
+
+@pytest.mark.parametrize("cost", [0, 0.08])
+def test_a_drafter_that_was_given_up_on_gets_another_chance(cost):
+    speculator = speculator_with(cost, 0)
+    assert play(speculator)[0] < 0.5
+    speculator.drafter.accuracy = 0.9
+    assert play(speculator)[1] > 1.8
