@@ -59,7 +59,8 @@ def test_a_model_that_drafts_for_itself_is_always_right_at_any_temperature(tiny)
         speculative_config={"model": tiny, "num_speculative_tokens": 3},
         max_num_batched_tokens=29,
     ) as llm:
-        run(llm, [request for request in mixed_requests() if not request[1].stop][:5] * 3)
+        for _ in ("cold", "warm"):
+            run(llm, mixed_requests()[:5])
         counts, drafter = internals(llm).scheduler.counts, internals(llm).speculator.drafter
         assert counts.accepted_tokens == counts.draft_tokens > 100
         drafter.pool.check_invariants([])
