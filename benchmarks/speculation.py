@@ -52,7 +52,7 @@ class Stream:
     def start(self, text: str) -> None:
         prompt = self.admission.model.chat_template().render([{"role": "user", "content": text}])
         self.request, self.tokens, self.seconds = self.admission.admit(0, prompt, GREEDY), [], 0.0
-        self.engine.scheduler.tables.forget()
+        self.engine.reset_prefix_cache()
         self.engine.add(self.request)
 
     def step(self) -> None:

@@ -64,6 +64,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_at_any_temperature(tiny)
         counts, drafter = internals(llm).scheduler.counts, internals(llm).speculator.drafter
         assert counts.accepted_tokens == counts.draft_tokens > 100
         drafter.pool.check_invariants([])
+        assert drafter.pool._idle and llm.reset_prefix_cache() and not drafter.pool._idle
 
 
 @pytest.mark.parametrize("guess", [lambda: 1 / 0, lambda: Guess(VOCAB, 0), lambda: Guess(-1, 0)])

@@ -53,6 +53,11 @@ def test_drafts_are_longer_the_more_often_they_come_true():
     assert lengths == sorted(lengths) and lengths[0] < 0.5 and lengths[-1] > 5
 
 
+def test_a_drafter_that_keeps_failing_is_seldom_asked():
+    speculator = speculator_with(0.08, accuracy=None)  # so each guess costs, and then raises
+    assert play(speculator)[1] > 0.95
+
+
 def test_drafts_give_way_to_load():
     lengths = [play(speculator_with(0.08, 0.7), streams)[0] for streams in (1, 4, 32)]
     assert lengths == sorted(lengths, reverse=True) and lengths[-1] < 0.1

@@ -134,7 +134,7 @@ class BackgroundEngine:
             self._deliver([delta for request in requests for delta in self.engine.abort(request)])
 
     def _reset_prefix_cache(self, done: Future[None]) -> None:
-        self.engine.scheduler.tables.forget()
+        self.engine.reset_prefix_cache()
         done.set_result(None)
 
     def _deliver(self, deltas: list[Delta]) -> None:

@@ -93,6 +93,11 @@ class Engine:
             self.scheduler.remove(sequence)
         return [self._delta(Progress(sequence, finish=Finish("abort"))) for sequence in sequences]
 
+    def reset_prefix_cache(self) -> None:
+        self.scheduler.tables.forget()
+        if self.speculator:
+            self.speculator.drafter.reset_prefix_cache()
+
     def is_live(self, request: Request) -> bool:
         return request in self._unfinished
 

@@ -63,6 +63,9 @@ class DraftModelDrafter(Drafter):
         for key in [key for key in self._contexts if key not in running]:
             self.pool.release(self._contexts.pop(key).blocks)
 
+    def reset_prefix_cache(self) -> None:
+        self.pool.forget()
+
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         indices = range((sequence.known - 1) // self._block_size)
         return self.pool.lookup(sequence.key(index, self._block_size) for index in indices)

@@ -35,6 +35,9 @@ class Drafter:
     def retain(self, running: Container[int]) -> None:
         """Drops what it keeps for sequences whose ids are not among these."""
 
+    def reset_prefix_cache(self) -> None:
+        """If it has one."""
+
 
 def graded(pick: Pick) -> Guess:
     assert pick.logprob is not None

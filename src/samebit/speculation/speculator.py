@@ -35,6 +35,7 @@ class Speculator:
             if not self._has_failed:
                 logger.exception("The drafter failed. Answers are unaffected, but may be slower.")
             self._has_failed = True
+            self._acceptance.record(0, False)  # so that one that keeps failing is seldom asked
             self.drafter.retain(())
             return {}
 
