@@ -94,6 +94,15 @@ def test_a_running_request_keeps_its_adapter_and_an_unused_one_is_freed(tiny, ll
         ({"init_lora_weights": "pissa"}, {}, "pissa"),
         ({"peft_type": "IA3"}, {}, "peft_type"),
         ({"r": 4}, {}, r"\[5, 72\], but the config implies \[4, 72\]"),
+        ({"r": 10**400}, {}, "r is 1000"),
+        ({"lora_alpha": 1e300}, {}, "lora_alpha"),
+        ({"lora_alpha": None}, {}, "lora_alpha"),
+        ({"target_modules": "a{99999999999999999999}"}, {}, "no regular expression"),
+        (
+            {},
+            {f"{Q_PROJ}.lora_A.weight": np.full((5, 72), np.nan, np.float32)},
+            "lora_A.weight holds a NaN",
+        ),
         ({"r": 16}, {}, "--max-lora-rank 8"),
         ({"target_modules": ["c_attn"]}, {}, "matches no linear layer"),
         ({"target_modules": "("}, {}, "target_modules"),
@@ -109,6 +118,31 @@ def test_an_adapter_is_never_half_read(llm, tmp_path, settings, changes, message
     tensors = {name: t for name, t in (adapter_tensors("a") | changes).items() if t is not None}
     with pytest.raises(InvalidRequestError, match=message):
         adapted(llm, write_adapter(tmp_path, tensors=tensors, **settings))
+
+
+def test_an_abort_reaches_a_request_whose_adapter_is_still_loading(tiny, tmp_path):
+    async def last(engine):
+        stream = engine.generate(
+            PROMPT, PARAMS, 0, lora_request=LoRARequest("x", 1, write_adapter(tmp_path))
+        )
+        return [output async for output in stream][-1]
+
+    async def scenario(engine):
+        with Turnstile(internals(engine)):
+            task = asyncio.create_task(last(engine))
+            await asyncio.sleep(0)
+            assert not engine._live[0].done()
+            await engine.abort(0)
+        return await task
+
+    with AsyncLLM(AsyncEngineArgs(tiny, enable_lora=True)) as engine:
+        assert asyncio.run(scenario(engine)).outputs[0].finish_reason == "abort"
+
+
+@pytest.mark.parametrize("path", ["~\0", "~\ud800", "./missing"])
+def test_a_path_that_leads_nowhere_is_refused(llm, path):
+    with pytest.raises(InvalidRequestError, match="folder"):
+        adapted(llm, path)
 
 
 def test_a_target_that_matches_no_layer_is_named(llm, tmp_path, caplog):

@@ -21,6 +21,7 @@ from tests.support.quantized import quantize
 
 CASES = int(os.environ.get("SAMEBIT_COMBINATIONS", 150))
 LONGEST = 200
+TARGETS = {"a": ["q_proj", "v_proj", "down_proj"], "b": ["k_proj", "o_proj", "up_proj"]}
 STEMS = [token_ids(stem, 150) for stem in range(2)]
 EMBEDDINGS = numbers("E", 150, 72)
 SAMPLING = [
@@ -37,7 +38,11 @@ class World:
             tiny_config("qwen2"), tiny_tensors(tiny_config("qwen2")), "compressed, block"
         )
         self.models = [*models.values(), write_checkpoint(root / "fp8", config, stored)]
-        self.adapters = [None, None, *(LoRARequest(x, 1, write_adapter(root / x, x)) for x in "ab")]
+        self.adapters = [
+            None,
+            None,
+            *(LoRARequest(x, 1, write_adapter(root / x, x, targets=TARGETS[x])) for x in "ab"),
+        ]
         self.mlp = write_mlp(root / "mlp", mlp_config(72, VOCAB))
         solo = {"enable_prefix_caching": False, "threads": 1, "enable_lora": True}
         self.solo = cache(lambda **numeric: stack.enter_context(LLM(**numeric, **solo)))
@@ -116,10 +121,11 @@ def check(world, seed):
         eager_drafting() if draw.random() < 0.7 else nullcontext(),
         AsyncLLM(AsyncEngineArgs(**numeric, **settings, enable_lora=True)) as engine,
     ):
-        outputs, scheduler = (
-            asyncio.run(traffic(engine, requests, draw)),
-            internals(engine).scheduler,
-        )
+        if (swap := internals(engine).runner._swap) and draw.random() < 0.3:
+            faults, restore = random.Random(seed), swap.restore
+            swap.restore = lambda transfer: faults.random() < 0.8 and restore(transfer)
+        outputs = asyncio.run(traffic(engine, requests, draw))
+        scheduler = internals(engine).scheduler
         scheduler.check_invariants()
         assert scheduler.pool.held == 0
     for (prompt, params, adapter), output in zip(requests, outputs, strict=True):

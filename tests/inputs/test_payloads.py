@@ -69,9 +69,13 @@ def test_a_pickle_that_would_run_code_is_refused_and_does_not(tmp_path):
         ),
         (torch_file(torch_pickle((4, 6)), ROWS.tobytes(), zipfile.ZIP_DEFLATED), "compressed"),
         (base64.b64decode(npy_payload(ROWS)).replace(b"(4, 6)", b"(9, 9)"), "its header describes"),
+        (
+            base64.b64decode(npy_payload(ROWS)).replace(b"(4, 6), }    ", b"(True, 24), }"),
+            "damaged",
+        ),
         (b"", "neither"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_file_that_lies_is_refused(file, message):
     with pytest.raises(InvalidRequestError, match=message):

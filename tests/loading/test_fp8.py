@@ -42,6 +42,16 @@ def test_quantizing_at_load_is_by_row_and_spares_the_embeddings_and_the_head(tin
     assert np.array_equal(scores(tiny_models["qwen2"], quantization="fp8"), scores(folder))
 
 
+def test_a_config_that_promises_fp8_in_vain_is_named_and_does_not_stop_quantizing(
+    tiny_models, caplog
+):
+    folder, stale = tiny_models["qwen2"], {"quantization_config": NATIVE}
+    assert np.array_equal(
+        scores(folder, quantization="fp8", hf_overrides=stale), scores(folder, quantization="fp8")
+    )
+    assert "no weight is stored as FP8" in caplog.text
+
+
 def test_each_numeric_setting_has_its_own_fingerprint(tiny):
     def fingerprint(**settings):
         with LLM(tiny, **settings) as llm:
@@ -101,6 +111,8 @@ def test_a_checkpoint_is_never_half_read(tmp_path, changes, message):
         (NATIVE | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
         (NATIVE | {"weight_block_size": [128, 100]}, "weight_block_size"),
         (NATIVE | {"ignored_layers": [DOWN]}, "says to skip it"),
+        (compressed("tensor") | {"ignored_layers": [DOWN]}, "says to skip it"),
+        (compressed("block", block_structure=[16, 2**31]), "block_structure"),
         (compressed("group"), "strategy is 'group'"),
         (compressed("tensor", "pack-quantized"), "pack-quantized"),
         (compressed("tensor", type="int"), "type is 'int'"),

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from samebit import LLM, ConfigError, GenerationError, ModelError, SamplingParams
+from samebit.backends.cpu.machine import Memory
+from samebit.engine import startup
 from samebit.sampling.draw import Draw
 from samebit.speculation.drafter import Guess
 from samebit.step import Query
@@ -67,13 +69,32 @@ def test_a_model_that_drafts_for_itself_is_always_right_at_any_temperature(tiny)
         assert drafter.pool._idle and llm.reset_prefix_cache() and not drafter.pool._idle
 
 
-@pytest.mark.parametrize("guess", [lambda: 1 / 0, lambda: Guess(VOCAB, 0), lambda: Guess(-1, 0)])
-def test_a_failing_drafter_proposes_nothing(tiny, guess, caplog):
+@pytest.mark.parametrize("token_id", [VOCAB, -1])
+def test_a_guess_outside_the_vocabulary_is_dropped(tiny, token_id):
     with LLM(tiny, speculative_model="ngram") as llm:
-        internals(llm).speculator.drafter.guess = lambda drafts: {s: guess() for s in drafts}
+        internals(llm).speculator.drafter.guess = lambda d: dict.fromkeys(d, Guess(token_id, 0))
         assert [answer(run(llm, [REQUEST])[0])] == alone(tiny, [REQUEST])
         assert internals(llm).scheduler.counts.draft_tokens == 0
-    assert caplog.text.count("The drafter failed") <= 1
+
+
+def test_a_failing_drafter_proposes_nothing_and_is_soon_left_alone(tiny, tmp_path, caplog):
+    tensors = tiny_tensors(tiny_config())
+    tensors["model.norm.weight"][0] = np.nan
+    with LLM(tiny, speculative_model=write_checkpoint(tmp_path, tensors=tensors)) as llm:
+        assert [answer(run(llm, [REQUEST])[0])] == alone(tiny, [REQUEST])
+        assert (
+            internals(llm).scheduler.counts.draft_tokens,
+            internals(llm).speculator._failures,
+        ) == (0, 2)
+    assert caplog.text.count("The drafter failed") == 1
+
+
+def test_a_drafter_never_shortens_the_context(tiny, monkeypatch):
+    monkeypatch.setattr(startup, "memory", lambda: Memory(10**9, 900_000))
+    with LLM(tiny) as llm:
+        assert llm._model.max_model_len == 512
+    with pytest.raises(ConfigError, match="fewer than --max-model-len 512"):
+        LLM(tiny, speculative_model=tiny)
 
 
 @pytest.mark.parametrize("fault", ["nan", "exception"])

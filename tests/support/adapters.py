@@ -9,10 +9,10 @@ from tests.support.checkpoints import numbers, tiny_config, tiny_tensors
 TARGETS = ["q_proj", "v_proj", "down_proj"]
 
 
-def adapter_tensors(label, rank=5):
+def adapter_tensors(label, targets=TARGETS, rank=5):
     tensors = {}
     for name, weight in tiny_tensors(tiny_config()).items():
-        if name.split(".")[-2] in TARGETS:
+        if name.split(".")[-2] in targets:
             prefix, (outputs, inputs) = (
                 f"base_model.model.{name.removesuffix('.weight')}",
                 weight.shape,
@@ -22,17 +22,18 @@ def adapter_tensors(label, rank=5):
     return tensors
 
 
-def write_adapter(folder, label="a", tensors=None, **settings):
+def write_adapter(folder, label="a", tensors=None, targets=TARGETS, **settings):
     folder.mkdir(parents=True, exist_ok=True)
     config = {
         "peft_type": "LORA",
         "r": 5,
         "lora_alpha": 12,
-        "target_modules": TARGETS,
+        "target_modules": targets,
         "use_dora": False,
     }
     (folder / "adapter_config.json").write_text(json.dumps(config | settings))
     save_file(
-        adapter_tensors(label) if tensors is None else tensors, folder / "adapter_model.safetensors"
+        adapter_tensors(label, targets) if tensors is None else tensors,
+        folder / "adapter_model.safetensors",
     )
     return folder

@@ -24,6 +24,8 @@ def eager_drafting():
 
 def mlp_config(emb_dim, vocab_size, **settings):
     defaults = {"model_type": "mlp_speculator", "inner_dim": 40, "n_predict": 4, "n_candidates": 5}
+    defaults |= {"base_model_name_or_path": "org/model", "top_k_tokens_per_head": [4, 3, 2, 2]}
+    defaults |= {"architectures": ["MLPSpeculatorPreTrainedModel"], "torch_dtype": "float16"}
     return defaults | {"emb_dim": emb_dim, "vocab_size": vocab_size} | settings
 
 

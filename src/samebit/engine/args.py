@@ -217,4 +217,6 @@ def notes_on_inert_settings(args: EngineArgs) -> list[str]:
         notes.append(
             "--swap-space changes nothing: swap is a tier of the prefix cache, which is off."
         )
+    if args.max_lora_rank and not args.enable_lora:
+        notes.append("--max-lora-rank changes nothing without --enable-lora.")
     return notes

@@ -24,7 +24,8 @@ class AsyncLLM(EngineHandle):
 
     def __init__(self, engine_args: EngineArgs) -> None:
         super().__init__(engine_args)
-        self._live: dict[Hashable, Request] = {}
+        # A future, because an abort may come while the request's adapter is still loading.
+        self._live: dict[Hashable, asyncio.Future[Request | None]] = {}
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -40,26 +41,35 @@ class AsyncLLM(EngineHandle):
     ) -> AsyncGenerator[RequestOutput]:
         """Yields outputs as tokens arrive. Closing or cancelling it aborts the request."""
         background = self._background
-        # No await comes before the submission, so an `abort` from another task cannot miss it.
-        adapter = background.admission.adapters.resolve(lora_request)
-        request = background.admission.admit(request_id, prompt, sampling_params, adapter=adapter)
-        if self._live.setdefault(request_id, request) is not request:
+        if request_id in self._live:
             raise InvalidRequestError(
                 f"Request {brief(request_id)} is already running.", "request_id"
             )
+        self._live[request_id] = admitted = asyncio.get_running_loop().create_future()
         try:
+            resolve = background.admission.adapters.resolve
+            adapter = (
+                None if lora_request is None else await asyncio.to_thread(resolve, lora_request)
+            )
+            request = background.admission.admit(
+                request_id, prompt, sampling_params, adapter=adapter
+            )
+            admitted.set_result(request)  # whoever awaits it resumes after the submission below
             async with aclosing(background.stream([request])) as stream:
                 async for _, output in stream:
                     if output.finished:
                         del self._live[request_id]
                     yield output
         finally:
-            if self._live.get(request_id) is request:
+            if not admitted.done():
+                admitted.set_result(None)
+            if self._live.get(request_id) is admitted:
                 del self._live[request_id]
 
     async def abort(self, request_id: Hashable) -> None:
         """Its last output has the finish reason "abort". An unknown id has already finished."""
-        if (request := self._live.get(request_id)) and self._opened:
+        admitted = self._live.get(request_id)
+        if admitted and (request := await asyncio.shield(admitted)) and self._opened:
             self._opened.abort([request])
 
     async def check_health(self) -> None:

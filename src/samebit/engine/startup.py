@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -66,13 +67,14 @@ def build_engine(given: EngineArgs) -> tuple[Admission, Engine]:
     )
     drafter = speculation and prepare_speculator(speculation, target)
     block_bytes = kv_block_bytes(decoder, backend, kv_format, block_size)
-    pool = size_pool(
-        args,
-        memory(),
-        weight_bytes=weights.size_bytes + (drafter.weight_bytes if drafter else 0),
-        block_bytes=block_bytes + (drafter.block_bytes if drafter else 0),
-        model_limit=settings.config.context_limit,
-    )
+    sized = partial(size_pool, memory=memory(), model_limit=settings.config.context_limit)
+    pool = sized(args, weight_bytes=weights.size_bytes, block_bytes=block_bytes)
+    if drafter:  # it may take blocks, but not shorten the context: that could change an answer
+        pool = sized(
+            replace(args, max_model_len=pool.max_model_len),
+            weight_bytes=weights.size_bytes + drafter.weight_bytes,
+            block_bytes=block_bytes + drafter.block_bytes,
+        )
     pages = swap_pages(args, block_bytes)
 
     readers, shape = (

@@ -16,6 +16,8 @@ from samebit.inputs.torch_file import read_torch_tensor
 from samebit.sampling.params import is_integer
 from samebit.step import EmbeddingSpan
 
+LARGEST_VALUE = 1e15  # beyond it a norm's sum of squares may overflow, and the row read as zeros
+
 
 @dataclass(frozen=True)
 class InputEmbeddings:
@@ -56,6 +58,8 @@ def _read_npy(data: bytes) -> NDArray[Any]:
             shape, is_fortran, dtype = read_header(file)
     except Exception as error:  # the header is Python source, and can fail as that can
         raise ValueError("its header is damaged") from error
+    if not all(type(length) is int for length in shape):
+        raise ValueError("its header is damaged")
     if dtype.kind != "f" or math.prod(shape) * dtype.itemsize != len(data) - file.tell():
         raise ValueError("it does not hold the floats that its header describes")
     return np.frombuffer(data, dtype, offset=file.tell()).reshape(
@@ -82,9 +86,10 @@ def span_at(name: str, start: int, given: Any, width: int) -> EmbeddingSpan:
     with np.errstate(all="ignore"):
         span = EmbeddingSpan(start, start + len(array), array.astype("<f4").tobytes())
     # The copy is what gets checked: the caller may be writing to the original.
-    if len(bad := np.flatnonzero(~np.isfinite(np.frombuffer(span.data, "<f4")))):
-        row, column = divmod(int(bad[0]), width)
-        raise InvalidRequestError(f"{name} is not finite in float32 at [{row}, {column}].", name)
+    if len(bad := np.flatnonzero(~(np.abs(np.frombuffer(span.data, "<f4")) <= LARGEST_VALUE))):
+        where = list(divmod(int(bad[0]), width))
+        message = f"{name} is not finite, or is beyond {LARGEST_VALUE:g}, at {where}."
+        raise InvalidRequestError(message, name)
     return span
 
 

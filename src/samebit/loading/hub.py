@@ -33,6 +33,8 @@ class ModelSource:
     def __init__(
         self, name: str, revision: str | None = None, files: Sequence[str] = SMALL_FILES
     ) -> None:
+        if not name.isprintable() and not os.path.isdir(name):
+            raise ModelError(f"{brief(name, 200)} is neither a folder nor a Hub id.")
         self._name, local = name, os.path.expanduser(name)
         self._is_local = os.path.isdir(local)
         if self._is_local and revision is not None:

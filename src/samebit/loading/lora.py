@@ -8,16 +8,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field
 
 from samebit.backends.base import Adapter, Backend, Linear, LowRankUpdate
 from samebit.errors import ModelError
 from samebit.loading.checkpoint import read_safetensors
 from samebit.loading.files import read_json
 from samebit.loading.settings import validated
-from samebit.loading.weights import WeightLoader, listed
+from samebit.loading.weights import WeightLoader, finite, listed
 
 logger = logging.getLogger(__name__)
 
@@ -30,17 +30,21 @@ _INERT_KEYS = {
 }
 
 
+Rank = Annotated[int, Field(strict=True, gt=0, le=2**20)]
+Alpha = Annotated[float, Field(strict=True, ge=-1e9, le=1e9)]
+
+
 class LoraConfig(BaseModel):
     """Any other option of PEFT's is refused, unless it is off."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     peft_type: Literal["LORA"] = "LORA"
-    r: PositiveInt = 8
-    lora_alpha: float = 8.0
+    r: Rank = 8
+    lora_alpha: Alpha = 8.0
     use_rslora: bool = False
-    rank_pattern: dict[re.Pattern[str], PositiveInt] = {}
-    alpha_pattern: dict[re.Pattern[str], float] = {}
+    rank_pattern: dict[re.Pattern[str], Rank] = {}
+    alpha_pattern: dict[re.Pattern[str], Alpha] = {}
     target_modules: list[str] | re.Pattern[str]
     exclude_modules: list[str] | re.Pattern[str] = []
     layers_to_transform: list[int] | int | None = None
@@ -76,7 +80,8 @@ def load_adapter(
     config = _read_config(folder)
     if not (folder / WEIGHTS_FILE).is_file():
         raise ModelError(f"{folder} has no {WEIGHTS_FILE}. Weights are read from safetensors only.")
-    loader = WeightLoader({t.name: t for t in read_safetensors(folder / WEIGHTS_FILE)}, backend)
+    tensors = {tensor.name: tensor for tensor in read_safetensors(folder / WEIGHTS_FILE)}
+    loader = WeightLoader(tensors, backend)
     updates, scales = [], {}
     for module, (base, _) in linears.items():
         if config.targets(module):
@@ -89,21 +94,32 @@ def load_adapter(
     if not updates:
         raise ModelError(f"In {CONFIG_FILE}, target_modules matches no linear layer of the model.")
     loader.refuse_leftovers()
+    for tensor in tensors.values():  # as a training run that diverged leaves them
+        finite(tensor.floats(), tensor.name)
     if isinstance(names := config.target_modules, list) and (
         unmatched := [name for name in names if not any(_matches([name], m) for m in linears)]
     ):
-        logger.warning("Skipping %s in target_modules: there is no such layer.", listed(unmatched))
+        logger.warning("Skipping %s in target_modules: no weights are given.", listed(unmatched))
     identity = json.dumps([loader.read(threads=1), scales], sort_keys=True)
     return LoadedAdapter(hashlib.sha256(identity.encode()).hexdigest(), backend.adapter(updates))
 
 
 def _read_config(folder: Path) -> LoraConfig:
     def counts(key: str, value: Any) -> bool:
+        if key in ("r", "lora_alpha"):  # a null here is no reason to assume the default
+            return True
         is_set = value is not None if key in LoraConfig.model_fields else bool(value)
         return is_set and key not in _INERT_KEYS
 
     given = read_json(folder / CONFIG_FILE)
-    return validated(LoraConfig, {k: v for k, v in given.items() if counts(k, v)}, CONFIG_FILE)
+    try:
+        for key in ("target_modules", "exclude_modules"):
+            if isinstance(given.get(key), str):
+                given[key] = re.compile(given[key])
+        return validated(LoraConfig, {k: v for k, v in given.items() if counts(k, v)}, CONFIG_FILE)
+    except (re.error, OverflowError, RecursionError) as error:
+        where = "target_modules, exclude_modules or a pattern"
+        raise ModelError(f"In {CONFIG_FILE}, {where} is no regular expression: {error}.") from error
 
 
 def _matches(names: list[str] | re.Pattern[str], module: str) -> bool:

@@ -12,13 +12,13 @@ from samebit.errors import ModelError, brief
 # Activations stay float32, and the KV cache takes its scales from each token.
 UNUSED_SCALES = re.compile(r".*\.(input|output|k|v|kv|q|prob)_scale")
 
-_COMMON_KEYS = {"quant_method", "kv_cache_scheme"}
+_SKIP_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert")
+_COMMON_KEYS = {"quant_method", "kv_cache_scheme", *_SKIP_LISTS}
 _FP8_KEYS = _COMMON_KEYS | {
     *("activation_scheme", "fmt", "weight_block_size", "scale_fmt"),
-    *("ignored_layers", "modules_to_not_convert"),
 }
 _COMPRESSED_KEYS = _COMMON_KEYS | {
-    *("format", "config_groups", "ignore", "quantization_status"),
+    *("format", "config_groups", "quantization_status"),
     *("global_compression_ratio", "version"),
 }
 
@@ -72,7 +72,7 @@ def parse_quantization(config: object) -> Fp8Layout | None:
                 raise ModelError(f"samebit does not implement {brief(key)} in quantization_config.")
         layout = _fp8(config) if method == "fp8" else _compressed_tensors(config)
         layout.skips("")  # a pattern that does not compile fails here
-    except (AssertionError, AttributeError, KeyError, TypeError, re.error) as error:
+    except (AssertionError, AttributeError, KeyError, OverflowError, TypeError, re.error) as error:
         raise ModelError(f"quantization_config is malformed: {brief(config, 200)}.") from error
     return layout
 
@@ -80,7 +80,7 @@ def parse_quantization(config: object) -> Fp8Layout | None:
 def _fp8(config: Mapping[str, Any]) -> Fp8Layout:
     if (fmt := config.get("fmt") or "e4m3") != "e4m3":
         raise _refusal("fmt", fmt, "e4m3")
-    skipped = (*(config.get("ignored_layers") or ()), *(config.get("modules_to_not_convert") or ()))
+    skipped = _skipped(config)
     if size := config.get("weight_block_size"):
         return Fp8Layout("fp8", "weight_scale_inv", (_block("weight_block_size", size),), skipped)
     return Fp8Layout("fp8", "weight_scale", (Block(None, None),), skipped)
@@ -103,13 +103,17 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Fp8Layout:
                 blocks.append(_block("block_structure", weights["block_structure"]))
             case _:
                 raise _refusal("weights.strategy", strategy, "tensor, channel and block")
-    skipped = tuple(config.get("ignore") or ())
-    return Fp8Layout("compressed-tensors", "weight_scale", tuple(blocks), skipped)
+
+    return Fp8Layout("compressed-tensors", "weight_scale", tuple(blocks), _skipped(config))
+
+
+def _skipped(config: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(entry for name in _SKIP_LISTS for entry in config.get(name) or ())
 
 
 def _block(name: str, size: object) -> Block:
     match size:
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+        case [int(rows), int(columns)] if 0 < rows <= 2**30 and 0 < columns <= 2**30:
             if SEGMENT % columns == 0 or columns % SEGMENT == 0:
                 return Block(rows, columns)
     raise _refusal(name, size, f"[rows, columns] with columns a divisor or multiple of {SEGMENT}")

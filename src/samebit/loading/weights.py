@@ -34,7 +34,7 @@ class WeightLoader:
     """Implements `Weights`. What it hands out is empty until `read` has returned.
 
     Names and shapes are thus all checked before the slow part begins. `layout` describes an FP8
-    checkpoint, and `quantize` rounds the linear layers of any other to FP8.
+    checkpoint, and `quantize` rounds the linear layers of one that holds no FP8.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class WeightLoader:
         self._tensors = tensors
         self._backend = backend
         self._layout = layout
-        self._quantize = quantize and layout is None
+        self._quantize = quantize and not any(tensor.dtype == FP8 for tensor in tensors.values())
         self._uses: dict[str, _Use] = {}
         self._copies: dict[str, str] = {}
 
@@ -101,6 +101,8 @@ class WeightLoader:
             )
         if derived:
             logger.info("Skipping %s: RoPE's frequencies follow from the config.", listed(derived))
+        if self._layout and not any(tensor.dtype == FP8 for tensor in self._tensors.values()):
+            logger.warning("The config has a quantization_config, but no weight is stored as FP8.")
         if scales:
             reason = "activations stay float32, and the KV cache is scaled token by token"
             logger.info("Skipping %s: %s.", listed(scales), reason)
@@ -133,7 +135,7 @@ class WeightLoader:
         matrix = self._backend.matrix("fp8", outputs, inputs)
 
         def take(first: int, data: NDArray[np.uint8]) -> None:
-            matrix.fill_quantized(first, _finite(widen(data, tensor.dtype), tensor.name))
+            matrix.fill_quantized(first, finite(widen(data, tensor.dtype), tensor.name))
 
         self._uses[tensor.name] = _Use(take, outputs * inputs, "fp8 by row")
         return matrix
@@ -158,7 +160,7 @@ class WeightLoader:
 
         def take_scales(first: int, _: NDArray[np.uint8]) -> None:
             if first == 0:  # they are few, and a block's rows may span slabs
-                scales = _finite(scale.floats(), scale.name)
+                scales = finite(scale.floats(), scale.name)
                 matrix.fill_scales(0, block.by_output(scales, outputs, inputs).reshape(-1))
 
         self._uses[weight.name] = _Use(take_weights, weight.size_bytes, block)
@@ -182,7 +184,7 @@ class WeightLoader:
         return tensor
 
 
-def _finite(values: Floats, name: str) -> Floats:
+def finite(values: Floats, name: str) -> Floats:
     if not np.isfinite(values).all():
         raise ModelError(f"{name} holds a NaN or an infinity.")
     return values

@@ -28,6 +28,7 @@ class MlpSpeculatorConfig(BaseModel):
     # For drafting trees, which neither samebit nor vLLM does.
     top_k_tokens_per_head: list[int] | None = None
     n_candidates: int | None = None
+    base_model_name_or_path: str | None = None
 
 
 class _Stage(NamedTuple):

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 # A drafter's backlog is paid off over the tokens still to come, which are taken to be at most this.
 HORIZON_TOKENS = 128
+LONGEST_PAUSE_STEPS = 4096
 
 
 class Speculator:
@@ -23,19 +24,24 @@ class Speculator:
         self._acceptance = Acceptance(drafter.cost)
         self._guesses: dict[Sequence, list[Guess]] = {}  # of the step in flight, sent or not
         self._probe_credit = 0.0
-        self._has_failed = False
+        self._failures = 0
+        self._steps_to_sit_out = 0
 
     def propose(self, room: Mapping[Sequence, int], rows: int) -> dict[Sequence, list[int]]:
         """The scheduler's `Propose`. A drafter that fails proposes nothing."""
         self._probe_credit = min(self._probe_credit + PROBE_SHARE * pass_cost(rows), 0.0)
+        if self._steps_to_sit_out:
+            self._steps_to_sit_out -= 1
+            return {}
         self._guesses = {sequence: [] for sequence in room}
         try:
             return self._draft(room, Ledger(rows))
         except Exception:
-            if not self._has_failed:
+            if not self._failures:
                 logger.exception("The drafter failed. Answers are unaffected, but may be slower.")
-            self._has_failed = True
-            self._acceptance.record(0, False)  # so that one that keeps failing is seldom asked
+            # Starting afresh can cost a whole prompt, so each failure earns a longer pause.
+            self._failures += 1
+            self._steps_to_sit_out = min(16**self._failures, LONGEST_PAUSE_STEPS)
             self.drafter.retain(())
             return {}
 
