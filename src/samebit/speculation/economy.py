@@ -13,7 +13,7 @@ PROBE_SHARE = 0.02
 
 # A new drafter's first guesses are all sent, since too little is known to turn any down: this many,
 # or as many as this cost buys.
-TRIAL_GUESSES, TRIAL_COST = 16, 4.0
+TRIAL_GUESSES, TRIAL_COST = 8, 2.0
 
 
 def pass_cost(rows: float) -> float:
@@ -22,10 +22,10 @@ def pass_cost(rows: float) -> float:
 
 @dataclass
 class _Rate:
-    """A share of successes that forgets. It starts hopeful, so that everything gets tried."""
+    """A share of successes that forgets. Its first value has the weight of one trial."""
 
-    successes: float = 1.8
-    trials: float = 2.0
+    successes: float
+    trials: float = 1.0
 
     def record(self, success: bool) -> None:
         self.successes = 0.98 * self.successes + success
@@ -40,8 +40,8 @@ class Acceptance:
     """How often guesses have come true lately, for each grade."""
 
     def __init__(self, guess_cost: float) -> None:
-        self._rates: defaultdict[int, _Rate] = defaultdict(_Rate)
-        self._overall = _Rate()
+        self._overall = _Rate(0.9)  # hopeful, so that a drafter gets tried
+        self._rates: defaultdict[int, _Rate] = defaultdict(lambda: _Rate(self.overall))
         self.trials_left = math.ceil(TRIAL_COST / max(guess_cost, TRIAL_COST / TRIAL_GUESSES))
 
     def record(self, grade: int, came_true: bool) -> None:
