@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +9,8 @@ from samebit.backends.cpu import _native
 from tests.support.checkpoints import FAMILIES, tiny_config, write_checkpoint
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# A shell starts background jobs with SIGINT ignored, and tests send it here and to their children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=40, derandomize=True, **_COMMON)
