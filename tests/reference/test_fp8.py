@@ -40,7 +40,11 @@ def mean_kl(model, ids, reference, **settings):
     head, total = smol()[1]["model.embed_tokens.weight"].astype(np.float32), 0.0
     for (chunk,) in (result.chunks for result in states):
         expected, reference = np.split(reference, [len(chunk.hidden)])
-        total += (np.exp(expected) * (expected - log_softmax(chunk.hidden @ head.T, -1))).sum()
+        # In float64: the rounding of a float32 normaliser would go straight into the sum.
+        expected, found = (
+            log_softmax(x.astype(np.float64), -1) for x in (expected, chunk.hidden @ head.T)
+        )
+        total += (np.exp(expected) * (expected - found)).sum()
     print(f"{settings}, {len(ids)} tokens: mean KL {total / (len(ids) - 1):.5f}")
     return total / (len(ids) - 1)
 
