@@ -23,9 +23,11 @@ target_include_directories(samebit_options INTERFACE csrc)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/adapter.cpp
+  csrc/arena.cpp
   csrc/batch.cpp
   csrc/bindings.cpp
   csrc/device.cpp
+  csrc/matrix.cpp
   csrc/pages.cpp
   csrc/program.cpp
   csrc/rotary.cpp
@@ -47,10 +49,15 @@ endfunction()
 add_kernel_set(portable portable -DSAMEBIT_LANES=8)
 add_kernel_set(portable16 portable -DSAMEBIT_LANES=16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  add_kernel_set(avx2 avx2 -mavx2 -mfma -mf16c)
-  add_kernel_set(avx512 avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernel_set(avx2 avx2 ${avx2})
+  add_kernel_set(avx2vnni avx2 ${avx2} -mavxvnni -DSAMEBIT_DOT)
+  add_kernel_set(avx512 avx512 ${avx512})
+  add_kernel_set(avx512vnni avx512 ${avx512} -mavx512vnni -DSAMEBIT_DOT)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernel_set(neon neon)
+  add_kernel_set(neondot neon -march=armv8.2-a+dotprod -DSAMEBIT_DOT)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION samebit/backends/cpu)

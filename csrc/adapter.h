@@ -3,7 +3,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "tensors.h"
+#include "matrix.h"
 
 namespace samebit {
 

@@ -92,7 +92,8 @@ void bind_tensors(nb::module_& module) {
       .value("bfloat16", WeightType::kBf16)
       .value("float16", WeightType::kF16)
       .value("float32", WeightType::kF32)
-      .value("fp8", WeightType::kFp8);
+      .value("fp8", WeightType::kFp8)
+      .value("int8", WeightType::kInt8);
 
   nb::enum_<CacheType>(module, "CacheType")
       .value("float16", CacheType::kF16)
@@ -103,6 +104,8 @@ void bind_tensors(nb::module_& module) {
            "type"_a, "outputs"_a, "inputs"_a, "group"_a.none())
       .def_prop_ro("outputs", &Matrix::outputs)
       .def_prop_ro("inputs", &Matrix::inputs)
+      .def_prop_ro("size_bytes", &Matrix::size_bytes)
+      .def("seal", &Matrix::seal, WithoutGil())
       .def(
           "fill",
           [](Matrix& self, int first_output, const FlatArray<uint8_t>& rows) {

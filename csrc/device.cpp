@@ -4,13 +4,18 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace samebit {
 
 // clang-format off
+namespace avx512vnni { extern const KernelSet kKernels; }
 namespace avx512 { extern const KernelSet kKernels; }
+namespace avx2vnni { extern const KernelSet kKernels; }
 namespace avx2 { extern const KernelSet kKernels; }
+namespace neondot { extern const KernelSet kKernels; }
 namespace neon { extern const KernelSet kKernels; }
 namespace portable { extern const KernelSet kKernels; }
 namespace portable16 { extern const KernelSet kKernels; }
@@ -26,11 +31,15 @@ std::vector<const KernelSet*> supported() {
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&avx512vnni::kKernels);
       sets.push_back(&avx512::kKernels);
     }
+    if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI))
+      sets.push_back(&avx2vnni::kKernels);
     sets.push_back(&avx2::kKernels);
   }
 #elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&neondot::kKernels);
   sets.push_back(&neon::kKernels);
 #endif
   sets.push_back(&portable::kKernels);

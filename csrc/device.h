@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "arena.h"
 #include "float_mode.h"
 #include "kernel_set.h"
 #include "pages.h"
@@ -41,6 +42,7 @@ class Device {
   void multiply_add(int64_t operations);
 
   const KernelSet& kernels;
+  const std::shared_ptr<Arena> weights = std::make_shared<Arena>();
 
  private:
   ThreadPool pool_;

@@ -1,7 +1,7 @@
 // The boundary between code built for one instruction set (kernels/) and the rest.
 //
-// Only plain data crosses it. Kernels trust their arguments: tensors.cpp, batch.cpp and program.cpp
-// check shapes and bounds.
+// Only plain data crosses it. Kernels trust their arguments: matrix.cpp, tensors.cpp, batch.cpp and
+// program.cpp check shapes and bounds.
 #pragma once
 
 #include <cstddef>
@@ -11,9 +11,14 @@
 
 namespace samebit {
 
-// Two constants of the arithmetic. Changing either changes answers.
+// Constants of the arithmetic. Changing any of them changes answers.
 constexpr int kSegment = 128;
 constexpr int kSumLanes = 16;
+constexpr int kWeightGroup = 64;  // how many int8 numbers share a scale
+constexpr int kActivationGroup = 32;
+
+// How many inputs of a coded matrix share their tables. kernels/coded.h has the format.
+constexpr int kCodedBlock = 64;
 
 // [count][width] floats, contiguous.
 struct Rows {
@@ -22,7 +27,7 @@ struct Rows {
   int width;
 };
 
-enum class WeightType { kBf16, kF16, kF32, kFp8 };
+enum class WeightType { kBf16, kF16, kF32, kFp8, kInt8, kCodedBf16 };
 enum class CacheType { kF16, kFp8 };
 
 // FP8 numbers widen to their value over this, so their stored scales are larger by as much.
@@ -34,14 +39,16 @@ struct PackedMatrix {
   WeightType type;
   int outputs;
   int inputs;
+  size_t panel_bytes;
   float* scales;  // [panel][groups][panel_width]
   int group;      // how many inputs share a scale
-  int groups;     // none, unless the type is FP8
+  int groups;     // none, unless the type is FP8 or int8
+  const std::byte* const* uncoded;  // [panel][segment], if the type is coded
 };
 
-// One of the products that share an input.
+// One of the products that share an input. Either all of them are int8, or none is.
 struct Projection {
-  PackedMatrix weight;
+  const PackedMatrix* weight;
   const float* bias;  // [outputs], or null
   float* out;         // [rows][outputs]
 };
@@ -111,11 +118,16 @@ struct NoiseKey {
 struct KernelSet {
   const char* name;
   int panel_width;
+  size_t coded_block_bytes;
 
   // Copies `count` rows of a row-major matrix into `matrix`, from output `first` on.
   void (*pack)(const PackedMatrix& matrix, int first, int count, const std::byte* source);
   // Rounds a finite row to FP8, and returns its scale.
   float (*quantize_fp8)(const float* x, int count, uint8_t* out);
+  // Rounds a finite row to int8, as `output` of `matrix`.
+  void (*pack_int8)(const PackedMatrix& matrix, int output, const float* row);
+  // Codes one segment of a bfloat16 panel, and says whether it fitted.
+  bool (*code_segment)(const std::byte* plain, int depth, std::byte* coded);
   void (*embed)(ThreadPool&, const PackedMatrix& table, const int* token_ids, Rows out);
   void (*linear)(ThreadPool&, Rows x, const Projection* projections, int count);
   void (*rms_norm)(ThreadPool&, Rows x, const float* weight, float epsilon, float* out);

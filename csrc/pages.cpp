@@ -1,8 +1,10 @@
 #include "pages.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <new>
 
 namespace samebit {
@@ -27,6 +29,12 @@ std::byte* Pages::reserve(size_t bytes) {
   data_ = static_cast<std::byte*>(mapped);
   size_ = bytes;
   return data_;
+}
+
+void Pages::discard(std::byte* start, size_t bytes) {
+  const uintptr_t page = sysconf(_SC_PAGESIZE), address = reinterpret_cast<uintptr_t>(start);
+  const uintptr_t begin = (address + page - 1) / page * page, end = (address + bytes) / page * page;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
 }
 
 }  // namespace samebit

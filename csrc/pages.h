@@ -16,6 +16,9 @@ class Pages {
   // Makes room for `bytes`. The contents are lost if it has to grow.
   std::byte* reserve(size_t bytes);
 
+  // Gives back the RAM of the whole pages within part of some Pages. They read as zero again.
+  static void discard(std::byte* start, size_t bytes);
+
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 

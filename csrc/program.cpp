@@ -17,7 +17,7 @@ void Program::expect(const BufferPtr& buffer, int width) const {
 
 void Program::embed(MatrixPtr table, BufferPtr out) {
   const PackedMatrix& packed = table->packed_for(device_->kernels);
-  require(packed.groups == 0, "an embedding table cannot be FP8");
+  require(packed.type != WeightType::kFp8, "an embedding table cannot be FP8");
   expect(out, packed.inputs);
   input_width_ = input_width_ ? std::min(input_width_, packed.inputs) : packed.inputs;
   vocabulary_ = std::min(vocabulary_, packed.outputs);
@@ -42,7 +42,9 @@ void Program::linear(BufferPtr x, std::vector<MatrixPtr> weights, std::vector<Bi
     expect(x, packed.inputs);
     expect(outs[i], packed.outputs);
     require(!bias || bias->size() == size_t(packed.outputs), "a bias has the wrong length");
-    projections.push_back({packed, bias ? bias->data() : nullptr, outs[i]->data()});
+    require(i == 0 || (packed.type == WeightType::kInt8) == (projections[0].weight->type == WeightType::kInt8),
+            "int8 matrices cannot share an input with others");
+    projections.push_back({&packed, bias ? bias->data() : nullptr, outs[i]->data()});
   }
   ops_.push_back([x, projections, weights, owners = std::pair(kept_biases, outs)](const Turn& turn,
                                                                                   Batch& batch) {

@@ -275,7 +275,7 @@ std::vector<std::optional<Pick>> pick_tokens(Device& device, const Matrix& head,
       std::copy_n(hidden.data() + size_t(queries[first + i].row) * width, width,
                   inputs + size_t(i) * width);
     }
-    const Projection projection{weight, nullptr, logits};
+    const Projection projection{&weight, nullptr, logits};
     turn.kernels.linear(turn.pool, {inputs, rows, width}, &projection, 1);
     turn.pool.run(rows, RowSampler::scratch_bytes(vocabulary), [&](int i, std::byte* scratch) {
       RowSampler sampler(turn.kernels, vocabulary, scratch);

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "matrix.h"
 #include "tensors.h"
 
 namespace samebit {

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, into the namespace that SAMEBIT_ISA names.
 #include "kernels/attention.h"
+#include "kernels/embed.h"
 #include "kernels/linear.h"
 #include "kernels/peaks.h"
 #include "kernels/rowwise.h"
@@ -13,8 +14,11 @@ namespace samebit::SAMEBIT_ISA {
 extern const KernelSet kKernels{
     .name = SAMEBIT_NAME(SAMEBIT_ISA),
     .panel_width = kPanelWidth,
+    .coded_block_bytes = CodedBf16::kBlockBytes,
     .pack = pack,
     .quantize_fp8 = quantize_fp8,
+    .pack_int8 = pack_int8,
+    .code_segment = code_segment,
     .embed = embed,
     .linear = linear,
     .rms_norm = rms_norm,

@@ -8,11 +8,14 @@
 #include "kernel_set.h"
 
 #define SAMEBIT_UNROLL _Pragma("GCC unroll 32")
+#define SAMEBIT_NO_UNROLL _Pragma("GCC unroll 1")
 #define SAMEBIT_INLINE __attribute__((always_inline))
 
 namespace samebit::SAMEBIT_ISA {
 
 constexpr float kInfinity = __builtin_inff();
+constexpr int kVectorBytes = kLanes * sizeof(float);
+constexpr int kTableBytes = 16;  // byte shuffles stay within pieces of this size
 
 // Kernels use no library code that might be emitted out of line, not even std::min: the linker
 // would keep one copy for the whole module, and it could be the AVX-512 one.
@@ -129,16 +132,6 @@ SAMEBIT_INLINE inline float lane_sum(int begin, int end, const Terms& terms) {
   }
   for (int half = kSumLanes / 2; half > 0; half /= 2) {
     for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
-  }
-  return lanes[0];
-}
-
-inline float max_lane(Vec v) {
-  float lanes[kLanes];
-  store(lanes, v);
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i)
-      lanes[i] = lanes[i] < lanes[i + half] ? lanes[i + half] : lanes[i];
   }
   return lanes[0];
 }

@@ -1,4 +1,4 @@
-// How weights are stored: panels two vectors wide, in the checkpoint's own type.
+// How floating-point weights are stored: panels two vectors wide, in the checkpoint's own type.
 #pragma once
 
 #include "kernels/vector.h"
@@ -7,64 +7,74 @@ namespace samebit::SAMEBIT_ISA {
 
 constexpr int kPanelWidth = 2 * kLanes;
 
-// A format places an output within one input's line of a panel, and widens such a line exactly.
-struct Bf16 {
-  using Element = uint16_t;
+// A line is one input's weights for all outputs of a panel. A format says where the line of an
+// input starts, and widens lines exactly, as use(line, left vector, right vector).
+template <class Self, class Stored>
+struct PlainLines {
+  using Element = Stored;
+  static constexpr int place(int output) { return output; }
+  static constexpr size_t offset(size_t input) { return input * kPanelWidth * sizeof(Element); }
+
+  template <int Lines, class Use>
+  SAMEBIT_INLINE static void widen(const std::byte* lines, int first, const Use& use) {
+    SAMEBIT_UNROLL
+    for (int i = 0; i < Lines; ++i) {
+      Vec left, right;
+      Self::widen_line(reinterpret_cast<const Element*>(lines + offset(first) + offset(i)), left,
+                       right);
+      use(first + i, left, right);
+    }
+  }
+};
+
+struct Bf16 : PlainLines<Bf16, uint16_t> {
   static constexpr int place(int output) { return output % kLanes * 2 + output / kLanes; }
-  SAMEBIT_INLINE static void widen(const Element* line, Vec* out) {
-    load_bf16_pairs(line, out[0], out[1]);
+  SAMEBIT_INLINE static void widen_line(const Element* line, Vec& left, Vec& right) {
+    split_bf16_pairs(load_bytes(line), left, right);
   }
 };
 
-struct F16 {
-  using Element = uint16_t;
-  static constexpr int place(int output) { return output; }
-  SAMEBIT_INLINE static void widen(const Element* line, Vec* out) {
-    out[0] = load_f16(line);
-    out[1] = load_f16(line + kLanes);
+struct F16 : PlainLines<F16, uint16_t> {
+  SAMEBIT_INLINE static void widen_line(const Element* line, Vec& left, Vec& right) {
+    left = load_f16(line);
+    right = load_f16(line + kLanes);
   }
 };
 
-struct F32 {
-  using Element = float;
-  static constexpr int place(int output) { return output; }
-  SAMEBIT_INLINE static void widen(const Element* line, Vec* out) {
-    out[0] = load(line);
-    out[1] = load(line + kLanes);
+struct F32 : PlainLines<F32, float> {
+  SAMEBIT_INLINE static void widen_line(const Element* line, Vec& left, Vec& right) {
+    left = load(line);
+    right = load(line + kLanes);
   }
 };
 
-struct Fp8 {
-  using Element = uint8_t;
-  static constexpr int place(int output) { return output; }
-  SAMEBIT_INLINE static void widen(const Element* line, Vec* out) {
-    out[0] = load_e4m3(line);
-    out[1] = load_e4m3(line + kLanes);
+struct Fp8 : PlainLines<Fp8, uint8_t> {
+  SAMEBIT_INLINE static void widen_line(const Element* line, Vec& left, Vec& right) {
+    load_e4m3_pair(line, left, right);
   }
 };
 
 template <class Body>
-void with_format(WeightType type, const Body& body) {
-  switch (type) {
-    case WeightType::kBf16:
-      return body.template operator()<Bf16>();
-    case WeightType::kF16:
-      return body.template operator()<F16>();
-    case WeightType::kFp8:
-      return body.template operator()<Fp8>();
-    case WeightType::kF32:
-      return body.template operator()<F32>();
-  }
+void with_plain_format(WeightType type, const Body& body) {
+  if (type == WeightType::kBf16) return body.template operator()<Bf16>();
+  if (type == WeightType::kF16) return body.template operator()<F16>();
+  if (type == WeightType::kFp8) return body.template operator()<Fp8>();
+  body.template operator()<F32>();
 }
 
 template <class Format>
-typename Format::Element* line_at(const PackedMatrix& matrix, int panel, int input) {
-  return reinterpret_cast<typename Format::Element*>(matrix.data) +
-         (size_t(panel) * matrix.inputs + input) * kPanelWidth;
+std::byte* lines_at(const PackedMatrix& matrix, int panel, int input) {
+  return matrix.data + panel * matrix.panel_bytes + Format::offset(input);
+}
+
+// The scales of a panel's outputs at `input`, or null if the matrix has none.
+inline float* scales_at(const PackedMatrix& matrix, int panel, int input) {
+  if (!matrix.groups) return nullptr;
+  return matrix.scales + (size_t(panel) * matrix.groups + input / matrix.group) * kPanelWidth;
 }
 
 inline void pack(const PackedMatrix& matrix, int first, int count, const std::byte* source) {
-  with_format(matrix.type, [&]<class Format> {
+  with_plain_format(matrix.type, [&]<class Format> {
     constexpr size_t kBytes = sizeof(typename Format::Element);
     // A segment of one panel at a time, so that the strided writes stay in the first-level cache.
     for (int begin = first, end; begin < first + count; begin = end) {
@@ -73,30 +83,15 @@ inline void pack(const PackedMatrix& matrix, int first, int count, const std::by
       for (int input = 0; input < matrix.inputs; input += kSegment) {
         const int depth = min(kSegment, matrix.inputs - input);
         for (int output = begin; output < end; ++output) {
-          auto* to = line_at<Format>(matrix, panel, input) + Format::place(output % kPanelWidth);
+          std::byte* to =
+              lines_at<Format>(matrix, panel, input) + Format::place(output % kPanelWidth) * kBytes;
           const std::byte* from =
               source + (size_t(output - first) * matrix.inputs + input) * kBytes;
           for (int i = 0; i < depth; ++i)
-            std::memcpy(to + i * kPanelWidth, from + i * kBytes, kBytes);
+            std::memcpy(to + Format::offset(i), from + i * kBytes, kBytes);
         }
       }
     }
-  });
-}
-
-// Reads rows back out of the panels, so that tied embeddings need no second copy.
-inline void embed(ThreadPool& pool, const PackedMatrix& table, const int* token_ids, Rows out) {
-  with_format(table.type, [&]<class Format> {
-    for_each_row(pool, out, [&](int row) {
-      const int panel = token_ids[row] / kPanelWidth, output = token_ids[row] % kPanelWidth;
-      for (int input = 0; input < table.inputs; ++input) {
-        Vec line[2];
-        float lanes[kLanes];
-        Format::widen(line_at<Format>(table, panel, input), line);
-        store(lanes, line[output / kLanes]);
-        row_at(out, row)[input] = lanes[output % kLanes];
-      }
-    });
   });
 }
 

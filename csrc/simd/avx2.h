@@ -1,4 +1,5 @@
-// Vector primitives for AVX2 with FMA and F16C. portable.h says what each one means.
+// Vector primitives for AVX2 with FMA and F16C, and with AVX-VNNI under SAMEBIT_DOT.
+// portable.h says what each one means.
 #pragma once
 
 #include <immintrin.h>
@@ -8,14 +9,26 @@
 namespace samebit::SAMEBIT_ISA {
 
 using Vec = __m256;
+using Bytes = __m256i;
+using Ints = __m256i;
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
+constexpr int kDotTileRows = 5;
+constexpr int kWeightOffset = 128;
 
 inline Vec splat(float x) { return _mm256_set1_ps(x); }
 inline Vec load(const float* p) { return _mm256_loadu_ps(p); }
 inline void store(float* p, Vec v) { _mm256_storeu_ps(p, v); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+
+inline Vec swap_neighbours(Vec v) { return _mm256_permute_ps(v, 0xB1); }
+
+inline float max_lane(Vec v) {
+  const __m128 four = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+  const __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
+}
 
 inline Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
   return _mm256_blendv_ps(no, yes, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
@@ -35,14 +48,41 @@ inline Vec load_e4m3(const uint8_t* p) {
   return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(wide, 7), _mm_set1_epi16(~0x4000)));
 }
 
+inline void load_e4m3_pair(const uint8_t* p, Vec& first, Vec& second) {
+  const __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+  const __m256i halves = _mm256_and_si256(_mm256_slli_epi16(wide, 7), _mm256_set1_epi16(~0x4000));
+  first = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  second = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+}
+
 inline void store_f16(uint16_t* p, Vec v) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
-inline void load_bf16_pairs(const uint16_t* p, Vec& even, Vec& odd) {
-  const __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p));
+inline Bytes load_bytes(const void* p) { return _mm256_loadu_si256(static_cast<const Bytes*>(p)); }
+inline Bytes low_nibbles(Bytes b) { return _mm256_and_si256(b, _mm256_set1_epi8(0xF)); }
+inline Bytes high_nibbles(Bytes b) { return low_nibbles(_mm256_srli_epi16(b, 4)); }
+inline Bytes look_up(Bytes tables, Bytes indices) { return _mm256_shuffle_epi8(tables, indices); }
+inline Bytes zip_first_halves(Bytes a, Bytes b) { return _mm256_unpacklo_epi8(a, b); }
+inline Bytes zip_second_halves(Bytes a, Bytes b) { return _mm256_unpackhi_epi8(a, b); }
+
+inline void split_bf16_pairs(Bytes pairs, Vec& even, Vec& odd) {
   even = shift_left<16>(_mm256_castsi256_ps(pairs));
   odd = _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(~0xFFFF)));
+}
+
+inline Ints splat_int(int32_t x) { return _mm256_set1_epi32(x); }
+inline Vec to_floats(Ints v) { return _mm256_cvtepi32_ps(v); }
+
+inline Ints dot(Ints sums, Bytes weights, const int8_t* four) {
+  int32_t word;
+  __builtin_memcpy(&word, four, sizeof word);
+#ifdef SAMEBIT_DOT
+  return _mm256_dpbusd_avx_epi32(sums, weights, splat_int(word));
+#else
+  const __m256i pairs = _mm256_maddubs_epi16(weights, splat_int(word));
+  return _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+#endif
 }
 
 }  // namespace samebit::SAMEBIT_ISA

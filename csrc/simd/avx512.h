@@ -1,4 +1,4 @@
-// Vector primitives for AVX-512. portable.h says what each one means.
+// Vector primitives for AVX-512, with VNNI under SAMEBIT_DOT. portable.h says what each one means.
 #pragma once
 
 #include <immintrin.h>
@@ -8,8 +8,12 @@
 namespace samebit::SAMEBIT_ISA {
 
 using Vec = __m512;
+using Bytes = __m512i;
+using Ints = __m512i;
 constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;
+constexpr int kDotTileRows = 10;
+constexpr int kWeightOffset = 128;
 
 // The zero-masking forms compile to the plain instructions, and unlike the plain forms they do not
 // trip GCC 12's uninitialised-value warning inside its own header.
@@ -20,6 +24,15 @@ inline Vec load(const float* p) { return _mm512_loadu_ps(p); }
 inline void store(float* p, Vec v) { _mm512_storeu_ps(p, v); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(kAll, a, b); }
+
+inline Vec swap_neighbours(Vec v) { return _mm512_maskz_shuffle_ps(kAll, v, v, 0xB1); }
+
+inline float max_lane(Vec v) {
+  v = max(v, _mm512_maskz_shuffle_f32x4(kAll, v, v, 0x4E));
+  v = max(v, _mm512_maskz_shuffle_f32x4(kAll, v, v, 0xB1));
+  v = max(v, _mm512_maskz_shuffle_ps(kAll, v, v, 0x4E));
+  return _mm512_cvtss_f32(max(v, swap_neighbours(v)));
+}
 
 inline Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
   return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), no, yes);
@@ -40,15 +53,40 @@ inline Vec load_e4m3(const uint8_t* p) {
       kAll, _mm256_and_si256(_mm256_slli_epi16(wide, 7), _mm256_set1_epi16(~0x4000)));
 }
 
+inline void load_e4m3_pair(const uint8_t* p, Vec& first, Vec& second) {
+  first = load_e4m3(p);
+  second = load_e4m3(p + kLanes);
+}
+
 inline void store_f16(uint16_t* p, Vec v) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
                       _mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT));
 }
 
-inline void load_bf16_pairs(const uint16_t* p, Vec& even, Vec& odd) {
-  const __m512i pairs = _mm512_loadu_si512(p);
+inline Bytes load_bytes(const void* p) { return _mm512_loadu_si512(p); }
+inline Bytes low_nibbles(Bytes b) { return _mm512_and_si512(b, _mm512_set1_epi8(0xF)); }
+inline Bytes high_nibbles(Bytes b) { return low_nibbles(_mm512_srli_epi16(b, 4)); }
+inline Bytes look_up(Bytes tables, Bytes indices) { return _mm512_shuffle_epi8(tables, indices); }
+inline Bytes zip_first_halves(Bytes a, Bytes b) { return _mm512_unpacklo_epi8(a, b); }
+inline Bytes zip_second_halves(Bytes a, Bytes b) { return _mm512_unpackhi_epi8(a, b); }
+
+inline void split_bf16_pairs(Bytes pairs, Vec& even, Vec& odd) {
   even = shift_left<16>(_mm512_castsi512_ps(pairs));
   odd = _mm512_castsi512_ps(_mm512_and_si512(pairs, _mm512_set1_epi32(~0xFFFF)));
+}
+
+inline Ints splat_int(int32_t x) { return _mm512_set1_epi32(x); }
+inline Vec to_floats(Ints v) { return _mm512_maskz_cvtepi32_ps(kAll, v); }
+
+inline Ints dot(Ints sums, Bytes weights, const int8_t* four) {
+  int32_t word;
+  __builtin_memcpy(&word, four, sizeof word);
+#ifdef SAMEBIT_DOT
+  return _mm512_dpbusd_epi32(sums, weights, splat_int(word));
+#else
+  const __m512i pairs = _mm512_maddubs_epi16(weights, splat_int(word));
+  return _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+#endif
 }
 
 }  // namespace samebit::SAMEBIT_ISA

@@ -1,4 +1,5 @@
-// Vector primitives for AArch64 NEON. portable.h says what each one means.
+// Vector primitives for AArch64 NEON, with sdot under SAMEBIT_DOT.
+// portable.h says what each one means.
 #pragma once
 
 #include <arm_neon.h>
@@ -11,8 +12,16 @@ namespace samebit::SAMEBIT_ISA {
 struct Vec {
   float32x4_t lo, hi;
 };
+struct Bytes {
+  uint8x16_t lo, hi;
+};
+struct Ints {
+  int32x4_t lo, hi;
+};
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
+constexpr int kDotTileRows = 5;
+constexpr int kWeightOffset = 0;
 
 inline Vec splat(float x) { return {vdupq_n_f32(x), vdupq_n_f32(x)}; }
 inline Vec load(const float* p) { return {vld1q_f32(p), vld1q_f32(p + 4)}; }
@@ -27,6 +36,8 @@ inline Vec operator-(Vec a, Vec b) { return {a.lo - b.lo, a.hi - b.hi}; }
 inline Vec operator*(Vec a, Vec b) { return {a.lo * b.lo, a.hi * b.hi}; }
 inline Vec operator/(Vec a, Vec b) { return {a.lo / b.lo, a.hi / b.hi}; }
 inline Vec max(Vec a, Vec b) { return {vmaxq_f32(a.lo, b.lo), vmaxq_f32(a.hi, b.hi)}; }
+inline Vec swap_neighbours(Vec v) { return {vrev64q_f32(v.lo), vrev64q_f32(v.hi)}; }
+inline float max_lane(Vec v) { return vmaxvq_f32(vmaxq_f32(v.lo, v.hi)); }
 
 inline Vec fma(Vec a, Vec b, Vec c) {
   return {vfmaq_f32(c.lo, a.lo, b.lo), vfmaq_f32(c.hi, a.hi, b.hi)};
@@ -54,14 +65,61 @@ inline Vec load_e4m3(const uint8_t* p) {
   return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
 }
 
+inline void load_e4m3_pair(const uint8_t* p, Vec& first, Vec& second) {
+  first = load_e4m3(p);
+  second = load_e4m3(p + kLanes);
+}
+
 inline void store_f16(uint16_t* p, Vec v) {
   vst1q_u16(p, vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(v.lo), v.hi)));
 }
 
-inline void load_bf16_pairs(const uint16_t* p, Vec& even, Vec& odd) {
-  const uint16x8_t zero = vdupq_n_u16(0), lo = vld1q_u16(p), hi = vld1q_u16(p + 8);
+inline Bytes load_bytes(const void* p) {
+  return {vld1q_u8(static_cast<const uint8_t*>(p)), vld1q_u8(static_cast<const uint8_t*>(p) + 16)};
+}
+
+inline Bytes low_nibbles(Bytes b) {
+  return {vandq_u8(b.lo, vdupq_n_u8(0xF)), vandq_u8(b.hi, vdupq_n_u8(0xF))};
+}
+
+inline Bytes high_nibbles(Bytes b) { return {vshrq_n_u8(b.lo, 4), vshrq_n_u8(b.hi, 4)}; }
+
+inline Bytes look_up(Bytes tables, Bytes indices) {
+  return {vqtbl1q_u8(tables.lo, indices.lo), vqtbl1q_u8(tables.hi, indices.hi)};
+}
+
+inline Bytes zip_first_halves(Bytes a, Bytes b) {
+  return {vzip1q_u8(a.lo, b.lo), vzip1q_u8(a.hi, b.hi)};
+}
+
+inline Bytes zip_second_halves(Bytes a, Bytes b) {
+  return {vzip2q_u8(a.lo, b.lo), vzip2q_u8(a.hi, b.hi)};
+}
+
+inline void split_bf16_pairs(Bytes pairs, Vec& even, Vec& odd) {
+  const uint16x8_t zero = vdupq_n_u16(0);
+  const uint16x8_t lo = vreinterpretq_u16_u8(pairs.lo), hi = vreinterpretq_u16_u8(pairs.hi);
   even = {vreinterpretq_f32_u16(vtrn1q_u16(zero, lo)), vreinterpretq_f32_u16(vtrn1q_u16(zero, hi))};
   odd = {vreinterpretq_f32_u16(vtrn2q_u16(zero, lo)), vreinterpretq_f32_u16(vtrn2q_u16(zero, hi))};
+}
+
+inline Ints splat_int(int32_t x) { return {vdupq_n_s32(x), vdupq_n_s32(x)}; }
+inline Vec to_floats(Ints v) { return {vcvtq_f32_s32(v.lo), vcvtq_f32_s32(v.hi)}; }
+
+inline Ints dot(Ints sums, Bytes weights, const int8_t* four) {
+  int32_t word;
+  __builtin_memcpy(&word, four, sizeof word);
+  const int8x16_t x = vreinterpretq_s8_s32(vdupq_n_s32(word));
+  const auto half = [=](int32x4_t so_far, int8x16_t w) {
+#ifdef SAMEBIT_DOT
+    return vdotq_s32(so_far, w, x);
+#else
+    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x));
+    return vpadalq_s16(so_far, pairs);
+#endif
+  };
+  return {half(sums.lo, vreinterpretq_s8_u8(weights.lo)),
+          half(sums.hi, vreinterpretq_s8_u8(weights.hi))};
 }
 
 }  // namespace samebit::SAMEBIT_ISA

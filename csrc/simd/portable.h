@@ -15,8 +15,19 @@ constexpr int kLanes = SAMEBIT_LANES;
 // How many vectors a tile may keep in registers, leaving room for its operands.
 constexpr int kAccumulators = kLanes == 16 ? 24 : 12;
 
+// The same for integer dot products, in rows of two vectors.
+constexpr int kDotTileRows = kLanes == 16 ? 10 : 5;
+// What is added to an int8 weight to store it.
+constexpr int kWeightOffset = 128;
+
 struct Vec {
   float lane[kLanes];
+};
+struct Bytes {
+  uint8_t byte[4 * kLanes];
+};
+struct Ints {
+  int32_t lane[kLanes];
 };
 
 // Not inlined: inside the unrolled tiles that would take minutes to compile.
@@ -61,6 +72,16 @@ inline Vec if_less(const Vec& a, const Vec& b, const Vec& yes, const Vec& no) {
 // Instruction sets disagree on NaNs and on the sign of zero here: no result may depend on either.
 inline Vec max(const Vec& a, const Vec& b) { return if_less(b, a, a, b); }
 
+inline float max_lane(const Vec& v) {
+  float largest = v.lane[0];
+  for (const float x : v.lane) largest = largest < x ? x : largest;
+  return largest;
+}
+
+inline Vec swap_neighbours(const Vec& v) {
+  return each_lane([&](int i) { return v.lane[i ^ 1]; });
+}
+
 // Shifts each lane's bit pattern.
 template <int Bits>
 inline Vec shift_left(const Vec& v) {
@@ -90,6 +111,11 @@ inline Vec load_e4m3(const uint8_t* p) {
   return load_f16(halves);
 }
 
+inline void load_e4m3_pair(const uint8_t* p, Vec& first, Vec& second) {
+  first = load_e4m3(p);
+  second = load_e4m3(p + kLanes);
+}
+
 // Narrows to float16, to nearest even. The values are finite and within float16's range.
 inline void store_f16(uint16_t* p, const Vec& v) {
   for (int i = 0; i < kLanes; ++i) {
@@ -103,10 +129,58 @@ inline void store_f16(uint16_t* p, const Vec& v) {
   }
 }
 
+template <class Byte>
+[[gnu::noinline]] Bytes each_byte(Byte byte) {
+  Bytes out;
+  for (int i = 0; i < 4 * kLanes; ++i) out.byte[i] = static_cast<uint8_t>(byte(i));
+  return out;
+}
+
+inline Bytes load_bytes(const void* p) {
+  return each_byte([=](int i) { return static_cast<const uint8_t*>(p)[i]; });
+}
+inline Bytes low_nibbles(const Bytes& b) {
+  return each_byte([&](int i) { return b.byte[i] & 0xF; });
+}
+inline Bytes high_nibbles(const Bytes& b) {
+  return each_byte([&](int i) { return b.byte[i] >> 4; });
+}
+
+// These three work on each piece of 16 bytes by itself. Indices are below 16.
+inline Bytes look_up(const Bytes& tables, const Bytes& indices) {
+  return each_byte([&](int i) { return tables.byte[i / 16 * 16 + indices.byte[i]]; });
+}
+inline Bytes zip_first_halves(const Bytes& a, const Bytes& b) {
+  return each_byte([&](int i) { return (i % 2 ? b : a).byte[i / 16 * 16 + i % 16 / 2]; });
+}
+inline Bytes zip_second_halves(const Bytes& a, const Bytes& b) {
+  return each_byte([&](int i) { return (i % 2 ? b : a).byte[i / 16 * 16 + 8 + i % 16 / 2]; });
+}
+
 // Widens 2 * kLanes bfloat16 values: those at even indices, and those at odd ones.
-inline void load_bf16_pairs(const uint16_t* p, Vec& even, Vec& odd) {
-  even = each_lane([=](int i) { return std::bit_cast<float>(uint32_t{p[2 * i]} << 16); });
-  odd = each_lane([=](int i) { return std::bit_cast<float>(uint32_t{p[2 * i + 1]} << 16); });
+inline void split_bf16_pairs(const Bytes& pairs, Vec& even, Vec& odd) {
+  const auto words = std::bit_cast<Ints>(pairs);
+  even = shift_left<16>(std::bit_cast<Vec>(pairs));
+  odd = each_lane([&](int i) { return std::bit_cast<float>(words.lane[i] & ~0xFFFF); });
+}
+
+[[gnu::noinline]] inline Ints splat_int(int32_t x) {
+  Ints out;
+  for (int32_t& lane : out.lane) lane = x;
+  return out;
+}
+
+inline Vec to_floats(const Ints& v) {
+  return each_lane([&](int i) { return static_cast<float>(v.lane[i]); });
+}
+
+// Adds to each lane the dot product of its four weights with `four`. Weights are signed if
+// kWeightOffset is zero, and unsigned otherwise. Each pair of products adds up within 16 bits.
+[[gnu::noinline]] inline Ints dot(Ints sums, const Bytes& weights, const int8_t* four) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) sums.lane[lane] += weights.byte[4 * lane + i] * four[i];
+  }
+  return sums;
 }
 
 }  // namespace samebit::SAMEBIT_ISA

@@ -28,6 +28,10 @@ class GenerationError(SamebitError, RuntimeError):
     """One request failed while it ran. The engine and the other requests go on."""
 
 
+class RemoteError(SamebitError, RuntimeError):
+    """A server that a command talks to cannot be reached, or does not do as it is asked."""
+
+
 class EngineDeadError(SamebitError, RuntimeError):
     """The engine was closed, or its loop stopped on an error."""
 

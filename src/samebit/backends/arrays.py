@@ -36,12 +36,23 @@ class ArrayOps:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def matrix(self, weight: NDArray[Any], group: int | None = None) -> Matrix:
+    def matrix(
+        self, weight: NDArray[Any], scales: Floats | None = None, group: int | None = None
+    ) -> Matrix:
         rows = np.ascontiguousarray(weight).reshape(len(weight), -1)
         matrix = self._backend.matrix(
             _WEIGHT_TYPES[rows.dtype.char], len(rows), rows.shape[1], group
         )
         matrix.fill(0, rows.reshape(-1).view(np.uint8))
+        if scales is not None:
+            matrix.fill_scales(0, scales.reshape(-1))
+        matrix.seal()
+        return matrix
+
+    def quantized(self, weight: Floats, weight_type: WeightType) -> Matrix:
+        matrix = self._backend.matrix(weight_type, *weight.shape)
+        matrix.fill_quantized(0, weight.reshape(-1))
+        matrix.seal()
         return matrix
 
     def linear(self, x: Floats, weight: NDArray[Any], bias: Floats | None = None) -> Floats:
@@ -50,14 +61,17 @@ class ArrayOps:
     def linear_fp8(
         self, x: Floats, weight: NDArray[np.uint8], scales: Floats, group: int | None = None
     ) -> Floats:
-        matrix = self.matrix(weight, group)
-        matrix.fill_scales(0, scales.reshape(-1))
-        return self._product(x, Linear(matrix))
+        return self._product(x, Linear(self.matrix(weight, scales, group)))
 
     def linear_quantized(self, x: Floats, weight: Floats) -> Floats:
-        matrix = self._backend.matrix("fp8", *weight.shape)
-        matrix.fill_quantized(0, weight.reshape(-1))
-        return self._product(x, Linear(matrix))
+        return self._product(x, Linear(self.quantized(weight, "fp8")))
+
+    def linear_int8(self, x: Floats, weight: Floats) -> Floats:
+        return self._product(x, Linear(self.quantized(weight, "int8")))
+
+    def embed_int8(self, table: Floats) -> Floats:
+        matrix = self.quantized(table, "int8")
+        return self._like_first(lambda ops, _: ops.embed(matrix), table)
 
     def linear_adapted(
         self, x: Floats, weight: NDArray[Any], a: NDArray[Any], b: NDArray[Any], scale: float

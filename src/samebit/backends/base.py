@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from samebit.sampling.draw import Pick
 from samebit.step import Chunk, Query
 
-WeightType: TypeAlias = Literal["bfloat16", "float16", "float32", "fp8"]
+WeightType: TypeAlias = Literal["bfloat16", "float16", "float32", "fp8", "int8"]
 KVFormat: TypeAlias = Literal["float16", "fp8"]
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -29,6 +29,10 @@ class Matrix(Protocol):
     @property
     def inputs(self) -> int: ...
 
+    @property
+    def size_bytes(self) -> int:
+        """As it lies in memory now."""
+
     def fill(self, first_output: int, rows: NDArray[np.uint8], /) -> None:
         """Takes the bytes of whole rows."""
 
@@ -36,7 +40,10 @@ class Matrix(Protocol):
         """For FP8: takes the scales of whole rows, one for each group of inputs."""
 
     def fill_quantized(self, first_output: int, rows: Floats, /) -> None:
-        """For FP8 with one group: rounds whole, finite rows, and finds their scales."""
+        """For int8, or FP8 with one group: rounds whole, finite rows, and finds their scales."""
+
+    def seal(self) -> None:
+        """Says that it is full and here to stay, so that it may move to where it is read faster."""
 
 
 class KVLayer(Protocol):
@@ -87,7 +94,10 @@ class Ops(Protocol):
         """The batch's input: its tokens' rows, or those that were supplied in their place."""
 
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
-        """One output a layer. Layers that share an input should share a call."""
+        """One output a layer. Layers that share an input should share a call.
+
+        Either all of them are int8, or none is.
+        """
 
     def rms_norm(self, x: Tensor, weight: Floats, epsilon: float) -> Tensor:
         """Normalises each run of len(weight) channels: the whole row, or each head."""

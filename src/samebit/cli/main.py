@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from samebit.cli.bench import bench
 from samebit.cli.chat import chat
 from samebit.cli.serve import serve
 from samebit.errors import SamebitError
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(chat)
+app.command()(bench)
 
 
 def _print_version(wanted: bool) -> None:

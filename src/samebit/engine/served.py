@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from samebit.engine.costs import ModelCosts
 from samebit.errors import InvalidRequestError, brief
 from samebit.text.chat_template import ChatTemplate
 from samebit.text.tokenizer import Tokenizer
@@ -21,6 +22,7 @@ class ServedModel:
     limit_is_the_pools: bool  # and so depends on the machine
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]
+    costs: ModelCosts
 
     def chat_template(self) -> ChatTemplate:
         if self.template is None:

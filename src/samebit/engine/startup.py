@@ -17,6 +17,7 @@ from samebit.engine.adapters import AdapterStore
 from samebit.engine.admission import Admission
 from samebit.engine.args import EngineArgs, checked, flag, notes_on_inert_settings
 from samebit.engine.core import Engine
+from samebit.engine.costs import ModelCosts
 from samebit.engine.memory import PoolSize, size, size_pool, swap_pages
 from samebit.engine.served import ServedModel
 from samebit.errors import ConfigError, ModelError
@@ -81,7 +82,9 @@ def build_engine(given: EngineArgs) -> tuple[Admission, Engine]:
         args.threads or usable_cores(),
         RunnerShape(kv_format, pool.blocks, block_size, max_rows),
     )
-    model = _served(args, settings, text, pool, backend, weights.read(readers))
+    digest = weights.read(readers)
+    costs = ModelCosts.of(decoder, weights, block_bytes // block_size)
+    model = _served(args, settings, text, pool, backend, digest, costs)
     tables = BlockTables(
         blocks=pool.blocks,
         block_size=block_size,
@@ -144,6 +147,7 @@ def _served(
     pool: PoolSize,
     backend: Backend,
     weights_digest: str,
+    costs: ModelCosts,
 ) -> ServedModel:
     config, eos = settings.config, settings.eos_token_ids | {text.tokenizer.eos_token_id}
     eos_token_ids = frozenset(i for i in eos if i is not None and 0 <= i < config.vocab_size)
@@ -169,6 +173,7 @@ def _served(
         limit_is_the_pools=pool.max_model_len < (args.max_model_len or config.context_limit),
         eos_token_ids=eos_token_ids,
         sampling_defaults=settings.sampling_defaults,
+        costs=costs,
     )
 
 

@@ -81,7 +81,7 @@ def load_adapter(
     if not (folder / WEIGHTS_FILE).is_file():
         raise ModelError(f"{folder} has no {WEIGHTS_FILE}. Weights are read from safetensors only.")
     tensors = {tensor.name: tensor for tensor in read_safetensors(folder / WEIGHTS_FILE)}
-    loader = WeightLoader(tensors, backend)
+    loader = WeightLoader(tensors, backend, transient=True)
     updates, scales = [], {}
     for module, (base, _) in linears.items():
         if config.targets(module):

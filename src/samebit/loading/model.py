@@ -1,5 +1,7 @@
 """Puts a model's settings and its checkpoint together."""
 
+from typing import Literal
+
 from samebit.backends.base import Backend
 from samebit.errors import ConfigError
 from samebit.loading.checkpoint import read_checkpoint
@@ -7,6 +9,8 @@ from samebit.loading.hub import ModelSource
 from samebit.loading.settings import ModelSettings
 from samebit.loading.weights import WeightLoader
 from samebit.models.decoder import Decoder
+
+_ROUNDINGS: dict[str | None, Literal["fp8", "int8"]] = {"fp8": "fp8", "int8": "int8"}
 
 
 def open_decoder(
@@ -18,7 +22,9 @@ def open_decoder(
         raise ConfigError(f"--quantization {quantization} needs a checkpoint of that kind.")
     source.fetch_weights()
     tensors = read_checkpoint(source.folder)
-    weights = WeightLoader(tensors, backend, layout, quantize=quantization == "fp8")
+    weights = WeightLoader(tensors, backend, layout, quantize=_ROUNDINGS.get(quantization))
+    if quantization == "int8" and weights.holds_fp8:
+        raise ConfigError("--quantization int8 cannot round a checkpoint that is already FP8.")
     decoder = Decoder(settings.config, weights)
     weights.refuse_leftovers()
     return decoder, weights

@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,13 +28,15 @@ class _Use(NamedTuple):
     take: Callable[[int, NDArray[np.uint8]], None]  # its first row, and the bytes of whole rows
     size_bytes: int
     treatment: object = None  # all else that decides the values, for the digest
+    matrix: Matrix | None = None  # which is full after it
 
 
 class WeightLoader:
     """Implements `Weights`. What it hands out is empty until `read` has returned.
 
     Names and shapes are thus all checked before the slow part begins. `layout` describes an FP8
-    checkpoint, and `quantize` rounds the linear layers of one that holds no FP8.
+    checkpoint. `quantize` rounds the linear layers of one that holds no FP8, and for int8 the head
+    too. Matrices that are `transient` are not sealed, so that each frees its memory by itself.
     """
 
     def __init__(
@@ -43,20 +45,25 @@ class WeightLoader:
         backend: Backend,
         layout: Fp8Layout | None = None,
         *,
-        quantize: bool = False,
+        quantize: Literal["fp8", "int8"] | None = None,
+        transient: bool = False,
     ) -> None:
         self.linears: dict[str, Linear] = {}
         self._tensors = tensors
         self._backend = backend
         self._layout = layout
-        self._quantize = quantize and not any(tensor.dtype == FP8 for tensor in tensors.values())
+        self.holds_fp8 = any(tensor.dtype == FP8 for tensor in tensors.values())
+        self._quantize = None if self.holds_fp8 else quantize
+        self._transient = transient
         self._uses: dict[str, _Use] = {}
         self._copies: dict[str, str] = {}
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+    def matrix(self, name: str, outputs: int, inputs: int, *, is_head: bool = False) -> Matrix:
+        if is_head and self._quantize == "int8":
+            return self._quantized("int8", name, outputs, inputs)
         tensor = self._find(name, (outputs, inputs), WEIGHT_TYPES)
         matrix = self._backend.matrix(WEIGHT_TYPES[tensor.dtype], outputs, inputs)
-        self._uses[name] = _Use(matrix.fill, tensor.size_bytes)
+        self._uses[name] = _Use(matrix.fill, tensor.size_bytes, matrix=matrix)
         return matrix
 
     def vector(self, name: str, length: int) -> Floats:
@@ -74,10 +81,13 @@ class WeightLoader:
         stored = self._tensors.get(f"{name}.weight")
         if self._layout and stored and stored.dtype == FP8:
             return self._scaled(self._layout, name, outputs, inputs)
-        return self.matrix(f"{name}.weight", outputs, inputs)
+        return self.matrix(f"{name}.weight", outputs, inputs, is_head=True)
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool) -> Linear:
-        weight = (self._quantized if self._quantize else self.head)(name, outputs, inputs)
+        if self._quantize:
+            weight = self._quantized(self._quantize, f"{name}.weight", outputs, inputs)
+        else:
+            weight = self.head(name, outputs, inputs)
         self.linears[name] = Linear(weight, self.vector(f"{name}.bias", outputs) if bias else None)
         return self.linears[name]
 
@@ -88,7 +98,7 @@ class WeightLoader:
 
     @property
     def size_bytes(self) -> int:
-        """In memory, of the tensors that were asked for."""
+        """At most, in memory, of the tensors that were asked for."""
         return sum(use.size_bytes for use in self._uses.values())
 
     def refuse_leftovers(self) -> None:
@@ -101,7 +111,7 @@ class WeightLoader:
             )
         if derived:
             logger.info("Skipping %s: RoPE's frequencies follow from the config.", listed(derived))
-        if self._layout and not any(tensor.dtype == FP8 for tensor in self._tensors.values()):
+        if self._layout and not self.holds_fp8:
             logger.warning("The config has a quantization_config, but no weight is stored as FP8.")
         if scales:
             reason = "activations stay float32, and the KV cache is scaled token by token"
@@ -128,16 +138,19 @@ class WeightLoader:
             digest.update(slab.data)
             if use:
                 use.take(first, slab)
+        if use and use.matrix and not self._transient:
+            use.matrix.seal()
         return digest.hexdigest()
 
-    def _quantized(self, module: str, outputs: int, inputs: int) -> Matrix:
-        tensor = self._find(f"{module}.weight", (outputs, inputs), WEIGHT_TYPES)
-        matrix = self._backend.matrix("fp8", outputs, inputs)
+    def _quantized(self, weight_type: WeightType, name: str, outputs: int, inputs: int) -> Matrix:
+        tensor = self._find(name, (outputs, inputs), WEIGHT_TYPES)
+        matrix = self._backend.matrix(weight_type, outputs, inputs)
 
         def take(first: int, data: NDArray[np.uint8]) -> None:
             matrix.fill_quantized(first, finite(widen(data, tensor.dtype), tensor.name))
 
-        self._uses[tensor.name] = _Use(take, outputs * inputs, "fp8 by row")
+        treatment = "fp8 by row" if weight_type == "fp8" else "int8 in groups"
+        self._uses[name] = _Use(take, matrix.size_bytes, treatment, matrix)
         return matrix
 
     def _scaled(self, layout: Fp8Layout, module: str, outputs: int, inputs: int) -> Matrix:
@@ -153,18 +166,16 @@ class WeightLoader:
             )
         matrix = self._backend.matrix("fp8", outputs, inputs, block.columns)
 
-        def take_weights(first: int, data: NDArray[np.uint8]) -> None:
+        def take(first: int, data: NDArray[np.uint8]) -> None:
             if (data & 0x7F).max() == 0x7F:
                 raise ModelError(f"{weight.name} holds a NaN.")
             matrix.fill(first, data)
-
-        def take_scales(first: int, _: NDArray[np.uint8]) -> None:
-            if first == 0:  # they are few, and a block's rows may span slabs
+            if first == 0:  # the scales are few, and a block's rows may span slabs
                 scales = finite(scale.floats(), scale.name)
                 matrix.fill_scales(0, block.by_output(scales, outputs, inputs).reshape(-1))
 
-        self._uses[weight.name] = _Use(take_weights, weight.size_bytes, block)
-        self._uses[scale.name] = _Use(take_scales, 4 * outputs * block.grid(outputs, inputs)[1])
+        self._uses[weight.name] = _Use(take, matrix.size_bytes, block, matrix)
+        self._uses[scale.name] = _Use(lambda *_: None, 0)  # it is read again only for the digest
         return matrix
 
     def _find(

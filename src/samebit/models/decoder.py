@@ -19,14 +19,15 @@ from samebit.models.config import DecoderConfig, LayerOptions
 class Weights(Protocol):
     """Hands out a checkpoint's tensors, and refuses any that is missing or of another shape."""
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix: ...
+    def matrix(self, name: str, outputs: int, inputs: int, *, is_head: bool = False) -> Matrix:
+        """`is_head` is for an embedding table that also makes the logits."""
 
     def vector(self, name: str, length: int) -> Floats: ...
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool) -> Linear: ...
 
     def head(self, name: str, outputs: int, inputs: int) -> Matrix:
-        """A layer's matrix as it is stored, FP8 or not."""
+        """A layer's matrix, which may be stored as FP8 but is never rounded to it."""
 
     def tie(self, name: str, original: str) -> None:
         """`name` may be absent, or a copy of `original`."""
@@ -102,10 +103,11 @@ class Decoder:
         self.config = config
         self.kv_shape = KVShape(config.num_key_value_heads, config.head_dim)
 
-        self.embed_tokens = weights.matrix("model.embed_tokens.weight", *shape)
+        tied = config.tie_word_embeddings
+        self.embed_tokens = weights.matrix("model.embed_tokens.weight", *shape, is_head=tied)
         self.layers = [Layer(config, weights, index) for index in range(config.num_hidden_layers)]
         self.norm = weights.vector("model.norm.weight", config.hidden_size)
-        if config.tie_word_embeddings:
+        if tied:
             weights.tie("lm_head.weight", "model.embed_tokens.weight")
             self.lm_head = self.embed_tokens
         else:

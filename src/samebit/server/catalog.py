@@ -55,6 +55,8 @@ class Catalog:
             "owned_by": "samebit",
             "parent": self.default if served.adapter else None,
             "max_model_len": model.max_model_len,
+            "vocab_size": model.vocab_size,
+            "costs": model.costs.model_dump(),
             "system_fingerprint": fingerprint_with(model, served.adapter),
         }
 

@@ -5,6 +5,7 @@ checks at start-up come from it. It shares no code with the engine, and uses onl
 IEEE 754 defines exactly. A released definition never changes: a new one gets a new name.
 """
 
+from samebit.spec.int8 import embed_int8, linear_int8
 from samebit.spec.layers import (
     add,
     attention,
@@ -22,9 +23,11 @@ __all__ = [
     "add",
     "attention",
     "draw",
+    "embed_int8",
     "linear",
     "linear_adapted",
     "linear_fp8",
+    "linear_int8",
     "linear_quantized",
     "logprobs",
     "rms_norm",

@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +13,7 @@ import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+CPU_INFO = Path("/proc/cpuinfo")
 CPU_ROOT = Path("/sys/devices/system/cpu")
 
 
@@ -36,6 +39,13 @@ def usable_cores() -> int:
             case [quota, period] if quota.isdigit():
                 cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        if match := re.search(r"^model name\s*: (.+)", CPU_INFO.read_text(), re.MULTILINE):
+            return match[1]
+    return platform.machine()
 
 
 def memory() -> Memory:

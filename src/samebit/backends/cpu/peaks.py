@@ -6,17 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from samebit.backends.cpu.backend import CpuBackend
+from samebit.backends.cpu.selection import open_cpu_backend
 
 _BUFFER_BYTES = 1 << 30  # far beyond any cache
 _MULTIPLY_ADDS_PER_THREAD = 10**10
 
 
 class Peaks:
-    """On the back end's own threads and instruction set."""
+    """On the threads and the instruction set that an engine would take."""
 
-    def __init__(self, backend: CpuBackend) -> None:
-        self._backend = backend
+    def __init__(self) -> None:
+        self._backend = open_cpu_backend()
         self._buffer = np.ones(_BUFFER_BYTES // 4, np.float32)
 
     def bytes_per_second(self) -> float:

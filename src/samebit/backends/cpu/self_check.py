@@ -39,6 +39,20 @@ def _linear(ops: Any, weight_type: str) -> object:
     return np.vstack([ops.linear(_numbers(rows, 137), stored, _numbers(67)) for rows in row_counts])
 
 
+def _coded(ops: Any) -> object:
+    """Weights of few magnitudes fit their tables. Those of one output's last segment do not."""
+    weight = (_numbers(163, 192).view(np.uint32) >> 16).astype(np.uint16) & 0x87FF | 0x3800
+    weight[40, 128:] = np.arange(64) * 200
+    return np.vstack([ops.linear(_numbers(rows, 192), weight) for rows in (1, 2, 5, 13)])
+
+
+def _int8(ops: Any) -> object:
+    """Signs alone make the largest products, which must not saturate."""
+    x, weight = _numbers(11, 549), _numbers(67, 549)
+    cases = [(x[:1], weight), (x, weight), (np.sign(x[:3]), np.sign(weight))]
+    return np.vstack([*(ops.linear_int8(*case) for case in cases), ops.embed_int8(weight).T[:70]])
+
+
 def _denormals(ops: Any) -> object:
     tiny = (_numbers(3, 20).view(np.uint32) & 0x807FFFFF).view(np.float32)
     return ops.add(ops.linear(tiny, _numbers(20, 20)), tiny)
@@ -125,6 +139,8 @@ CASES = (
         "4aa8bbce0ba2c2a6",
         lambda ops: _fp8_attention(ops, 70, 30, biased=True),
     ),
+    Case("linear, coded bfloat16", "fdb37a6a0759f0f7", _coded),
+    Case("linear, int8", "d44e09e4d7e8ebd3", _int8),
 )
 
 

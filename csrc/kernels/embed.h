@@ -1,0 +1,30 @@
+// Reads rows back out of a matrix's panels, so that tied embeddings need no second copy.
+#pragma once
+
+#include "kernels/coded.h"
+#include "kernels/int8.h"
+
+namespace samebit::SAMEBIT_ISA {
+
+inline void read_row(const PackedMatrix& table, int output, float* out) {
+  if (table.type == WeightType::kInt8) {
+    for (int input = 0; input < table.inputs; ++input) out[input] = int8_weight(table, output, input);
+    return;
+  }
+  for (int input = 0; input < table.inputs; input += kSegment) {
+    with_lines(table, output / kPanelWidth, input, [&]<class Format>(const std::byte* lines) {
+      each_line<Format>(lines, min(kSegment, table.inputs - input), [&](int i, Vec left, Vec right) {
+        float line[kPanelWidth];
+        store(line, left);
+        store(line + kLanes, right);
+        out[input + i] = line[output % kPanelWidth];
+      });
+    });
+  }
+}
+
+inline void embed(ThreadPool& pool, const PackedMatrix& table, const int* token_ids, Rows out) {
+  for_each_row(pool, out, [&](int row) { read_row(table, token_ids[row], row_at(out, row)); });
+}
+
+}  // namespace samebit::SAMEBIT_ISA

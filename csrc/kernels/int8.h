@@ -1,0 +1,76 @@
+// Rounding to 8-bit integers in groups: weights as they load, and activations before each product.
+#pragma once
+
+#include "kernels/fp8.h"
+#include "kernels/weights.h"
+
+namespace samebit::SAMEBIT_ISA {
+
+// A panel is [input / 4][output][4 inputs] bytes: what one lane of a dot instruction takes.
+// Each holds its weight plus kWeightOffset, since x86 wants one factor unsigned.
+struct Int8 {
+  static constexpr size_t offset(size_t input) { return input * kPanelWidth; }
+  static constexpr size_t place(size_t input, int output) {
+    return offset(input / 4 * 4) + output * 4 + input % 4;
+  }
+};
+
+struct ActivationGroup {
+  int8_t numbers[kActivationGroup];
+  float scale;
+  int32_t start;  // a dot product begins from this, which cancels the weights' offset
+};
+
+// The scale that takes `peak` to 127, but at least 2^-64.
+inline float int8_scale(float peak) {
+  const float fitted = peak / 127.0f;
+  return fitted < 0x1p-64f ? 0x1p-64f : fitted;
+}
+
+// To nearest even: beside 1.5 * 2^23, a float32's last place is one.
+SAMEBIT_INLINE inline int8_t nearest_int8(float x) {
+  return static_cast<int8_t>(__builtin_bit_cast(uint32_t, x + 0x1.8p23f));
+}
+
+// `row` is finite.
+inline void pack_int8(const PackedMatrix& matrix, int output, const float* row) {
+  const int panel = output / kPanelWidth, lane = output % kPanelWidth;
+  for (int input = 0; input < matrix.inputs; input += kWeightGroup) {
+    const int count = min(kWeightGroup, matrix.inputs - input);
+    const float scale = int8_scale(largest_magnitude(row + input, count));
+    scales_at(matrix, panel, input)[lane] = scale;
+    uint8_t numbers[kWeightGroup] = {};
+    for (int i = 0; i < count; ++i)
+      numbers[i] = static_cast<uint8_t>(nearest_int8(row[input + i] / scale) + kWeightOffset);
+    for (int i = 0; i < count; i += 4)
+      std::memcpy(lines_at<Int8>(matrix, panel, input) + Int8::place(i, lane), numbers + i, 4);
+  }
+}
+
+inline float int8_weight(const PackedMatrix& matrix, int output, int input) {
+  const int panel = output / kPanelWidth, lane = output % kPanelWidth;
+  const int stored = static_cast<int>(lines_at<Int8>(matrix, panel, 0)[Int8::place(input, lane)]);
+  return static_cast<int8_t>(stored - kWeightOffset) * scales_at(matrix, panel, input)[lane];
+}
+
+// The scale also takes the sum of each pair of neighbours to at most 127, so the rounded pair adds
+// up to at most 128. AVX2 adds a pair's products in 16 bits, and 128 * 255 does not saturate them.
+// A group that is not finite gets a scale that is not, and so its products are not.
+inline void quantize_group(const float* __restrict x, ActivationGroup* __restrict out) {
+  const Vec zero = splat(0.0f);
+  Vec largest = zero, probe = zero;
+  SAMEBIT_UNROLL
+  for (int i = 0; i < kActivationGroup; i += kLanes) {
+    const Vec v = load(x + i), pairs = v + swap_neighbours(v);
+    largest = max(largest, max(max(v, zero - v), max(pairs, zero - pairs)));
+    probe = probe + pairs * zero;
+  }
+  const Vec peaks = if_less(probe, splat(1.0f), largest, splat(kInfinity));
+  const float scale = int8_scale(max_lane(peaks)), inverse = 1.0f / scale;
+  int sum = 0;
+  for (int i = 0; i < kActivationGroup; ++i) sum += out->numbers[i] = nearest_int8(x[i] * inverse);
+  out->scale = scale;
+  out->start = -kWeightOffset * sum;
+}
+
+}  // namespace samebit::SAMEBIT_ISA

@@ -1,0 +1,50 @@
+// One thread's part of a matrix product: some rows times some panels.
+#pragma once
+
+#include "kernels/weights.h"
+
+namespace samebit::SAMEBIT_ISA {
+
+constexpr int kTaskRows = 264;
+constexpr int kTaskPanels = 128 / kPanelWidth;
+// How many activations should stay in the second-level cache while panels stream past them.
+constexpr int kResidentBytes = 256 * 1024;
+constexpr int kPrefetchBytes = 2048;
+constexpr int kCacheLine = 64;
+
+struct LinearTask {
+  const PackedMatrix& weight;
+  const std::byte* x;  // of all rows, as the weight's kind of tile wants them
+  int all_rows;
+  int first_row, rows;
+  int first_panel, panels;
+};
+
+struct LinearScratch {
+  float totals[kTaskPanels][kTaskRows][kPanelWidth];
+  float widened[kSegment][kPanelWidth];
+};
+
+// Where vector `v` of row `r` lies in the totals of a tile, which may span several panels.
+SAMEBIT_INLINE inline float* total_at(float* totals, int r, int v) {
+  return totals + (v / 2 * kTaskRows + r) * kPanelWidth + v % 2 * kLanes;
+}
+
+// Calls body.operator()<RowCount>(index, first row) for tiles of nearly equal height.
+template <int MostRows, class Body>
+SAMEBIT_INLINE inline void each_tile(int rows, const Body& body) {
+  const int tiles = ceil_div(rows, MostRows), height = rows / tiles, taller = rows % tiles;
+  for (int tile = 0, row = 0; tile < tiles; row += height + (tile++ < taller)) {
+    with_constant<MostRows>(height + (tile < taller), [&]<int RowCount> {
+      body.template operator()<RowCount>(tile, row);
+    });
+  }
+}
+
+template <int Size>
+SAMEBIT_INLINE inline void prefetch(const void* start) {
+  SAMEBIT_UNROLL
+  for (int i = 0; i < Size; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(start) + i);
+}
+
+}  // namespace samebit::SAMEBIT_ISA

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "device.h"
+
+namespace samebit {
+
+// [outputs][inputs] weights, packed for one kernel set. Threads may fill different rows at once.
+class Matrix {
+ public:
+  // An FP8 matrix has a scale for each output and each `group` inputs, or by default all of them.
+  Matrix(const Device& device, WeightType type, int outputs, int inputs, std::optional<int> group);
+
+  int outputs() const { return packed_.outputs; }
+  int inputs() const { return packed_.inputs; }
+  size_t size_bytes() const { return size_bytes_; }
+
+  // Each copies whole row-major rows in: of weights, or of their groups' scales.
+  void fill(int first_output, std::span<const std::byte> rows);
+  void fill_scales(int first_output, std::span<const float> rows);
+  // Rounds finite rows to int8, or to FP8 with one scale each.
+  void fill_quantized(int first_output, std::span<const float> rows);
+
+  // Once it is full, and while nothing else uses it: moves it to where and how it is read fastest.
+  // No value changes, and it can be filled no more.
+  void seal();
+
+  // Refuses a kernel set other than the one it was packed for.
+  const PackedMatrix& packed_for(const KernelSet& kernels) const;
+
+ private:
+  size_t panels() const;
+  // How many rows of `row_size` there are in `size`, which must lie within the matrix.
+  int count_rows(int first_output, size_t size, size_t row_size) const;
+  void code();
+
+  const KernelSet& kernels_;
+  std::shared_ptr<Arena> arena_;  // null once it is sealed
+  std::shared_ptr<std::byte> memory_, uncoded_memory_;
+  std::vector<const std::byte*> uncoded_;
+  size_t size_bytes_;
+  PackedMatrix packed_;
+};
+
+}  // namespace samebit

@@ -1,0 +1,1 @@
+"""`samebit bench`: times OpenAI-compatible servers from outside, side by side."""

@@ -1,0 +1,127 @@
+"""Talks to one server, and times what comes back."""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address
+from typing import Any, NamedTuple, Self
+
+import httpx
+
+from samebit.errors import RemoteError, brief
+
+_TIMEOUT = httpx.Timeout(1800, connect=10)  # a slow server may be silent for a whole prefill
+
+
+class StreamTimes(NamedTuple):
+    """In seconds from the start of the round."""
+
+    chunks: list[float]  # a chunk may hold several tokens
+    end: float
+
+
+class Server:
+    def __init__(self, url: str, http: httpx.AsyncClient, card: dict[str, Any]) -> None:
+        self.url = url
+        self.card = card  # its entry in /v1/models
+        self._http = http
+
+    @classmethod
+    async def connect(cls, url: str, http: httpx.AsyncClient, model: str | None) -> Self:
+        url = url.rstrip("/").removesuffix("/v1")
+        with _blaming(url):
+            response = await http.get(f"{url}/v1/models", timeout=_TIMEOUT)
+            await _require_success(url, response)
+            cards = {card["id"]: card for card in response.json()["data"]}
+            name = model or next(iter(cards), None)
+        if name is None:
+            raise RemoteError(f"{url} lists no model. Name one with --model.")
+        return cls(url, http, cards.get(name, {"id": name}))
+
+    @property
+    def is_local(self) -> bool:
+        host = httpx.URL(self.url).host
+        with suppress(ValueError):
+            return ip_address(host).is_loopback
+        return host == "localhost"
+
+    async def run(self, bodies: Sequence[dict[str, Any]]) -> list[StreamTimes]:
+        """Replies are parsed after the last has ended: the client may share the server's cores."""
+        requests = [
+            self._http.build_request(
+                "POST",
+                f"{self.url}/v1/completions",
+                json={"model": self.card["id"], **body},
+                timeout=_TIMEOUT,
+            )
+            for body in bodies
+        ]
+        start = time.perf_counter()
+        tasks = [asyncio.create_task(self._receive(request, start)) for request in requests]
+        with _blaming(self.url):
+            try:
+                replies = await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+            return list(map(self._times, bodies, replies))
+
+    async def _receive(self, request: httpx.Request, start: float) -> list[tuple[float, bytes]]:
+        response = await self._http.send(request, stream=True)
+        try:
+            await _require_success(self.url, response)
+            return [(time.perf_counter() - start, data) async for data in response.aiter_bytes()]
+        finally:
+            await response.aclose()
+
+    def _times(self, body: dict[str, Any], pieces: list[tuple[float, bytes]]) -> StreamTimes:
+        """Refuses a reply that did other work than was asked, since its time would mislead."""
+        chunks, usage = [], None
+        for seconds, event in _events(pieces):
+            if error := event.get("error"):
+                raise RemoteError(f"{self.url} failed in mid-stream: {brief(error, 300)}")
+            usage = event.get("usage") or usage
+            if event.get("choices"):
+                chunks.append(seconds)
+        if not chunks or not usage:
+            raise RemoteError(f"{self.url} did not answer with a stream that ends in its usage.")
+        if usage["completion_tokens"] != body["max_tokens"]:
+            raise RemoteError(
+                f"{self.url} generated {brief(usage['completion_tokens'])} tokens and not "
+                f"{body['max_tokens']}. It must honour ignore_eos, and have room for the context."
+            )
+        # Some servers send the finish reason in a chunk of its own, which is no token.
+        return StreamTimes(chunks[: body["max_tokens"]], pieces[-1][0])
+
+
+def _events(pieces: list[tuple[float, bytes]]) -> Iterator[tuple[float, dict[str, Any]]]:
+    """Each server-sent event, with the time at which its last byte came."""
+    pending = b""
+    for seconds, piece in pieces:
+        *lines, pending = (pending + piece).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                yield seconds, json.loads(data)
+
+
+async def _require_success(url: str, response: httpx.Response) -> None:
+    if not response.is_success:
+        await response.aread()
+        raise RemoteError(
+            f"{url} answered {response.url.path} with {response.status_code}: "
+            f"{brief(response.text, 300)}"
+        )
+
+
+@contextmanager
+def _blaming(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (httpx.HTTPError, httpx.InvalidURL, OverflowError) as error:
+        cause = str(error) or type(error).__name__
+        raise RemoteError(f"Cannot talk to {brief(url)}: {cause}") from error
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise RemoteError(f"{url} does not answer as an OpenAI-compatible server.") from error

@@ -1,0 +1,77 @@
+"""Runs workloads on servers in alternation, so that a machine's moods fall on all alike."""
+
+import asyncio
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import httpx
+
+from samebit.backends.cpu.peaks import Peaks
+from samebit.bench.client import Server, StreamTimes
+from samebit.bench.workloads import Workload
+
+# Ordinary text tokens in every vocabulary in use: special ones lie below or above.
+DEFAULT_TOKEN_IDS = range(1000, 30000)
+# Some servers' threads spin for a while after their work, which would slow the next server.
+_PAUSE_SECONDS = 0.1
+
+
+class Plan(NamedTuple):
+    urls: Sequence[str]
+    workloads: Mapping[str, Workload]
+    rounds: int
+    model: str | None = None
+    api_key: str | None = None
+    vocab_size: int | None = None
+    measures_machine: bool = True
+
+
+class Limits(NamedTuple):
+    bytes_per_second: float
+    flops_per_second: float
+
+
+@dataclass
+class Measurements:
+    plan: Plan
+    servers: list[Server]
+    limits: list[Limits] = field(default_factory=list)  # by round, if a server is on this machine
+    # By workload, then server, round and stream.
+    times: dict[str, list[list[list[StreamTimes]]]] = field(default_factory=dict)
+
+
+async def measure(plan: Plan, on_turn: Callable[[], None] = lambda: None) -> Measurements:
+    """In a round all servers get the same requests, and they take turns to go first."""
+    headers = {"authorization": f"Bearer {plan.api_key}"} if plan.api_key else {}
+    # A new connection for each request: a server may drop an idle one just as it is reused.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    async with httpx.AsyncClient(headers=headers, limits=limits, trust_env=False) as http:
+        servers = [await Server.connect(url, http, plan.model) for url in plan.urls]
+        rng, token_ids = random.Random(), _token_ids(plan, servers)
+        peaks = Peaks() if plan.measures_machine and any(s.is_local for s in servers) else None
+        result = Measurements(plan, servers)
+        result.times = {name: [[] for _ in servers] for name in plan.workloads}
+        for server in servers:  # an untimed request pages the weights in
+            await server.run(Workload(output=2).bodies(rng, token_ids))
+        for number in range(plan.rounds):
+            if peaks:
+                await asyncio.sleep(_PAUSE_SECONDS)
+                result.limits.append(Limits(peaks.bytes_per_second(), peaks.flops_per_second()))
+            for name, workload in plan.workloads.items():
+                bodies = workload.bodies(rng, token_ids)
+                for turn in range(number, number + len(servers)):
+                    await asyncio.sleep(_PAUSE_SECONDS)
+                    index = turn % len(servers)
+                    result.times[name][index].append(await servers[index].run(bodies))
+                    on_turn()
+    return result
+
+
+def _token_ids(plan: Plan, servers: Sequence[Server]) -> range:
+    told = (server.card.get("vocab_size") for server in servers)
+    size = plan.vocab_size or min(
+        [DEFAULT_TOKEN_IDS.stop, *(size for size in told if isinstance(size, int) and size > 0)]
+    )
+    return range(min(DEFAULT_TOKEN_IDS.start, size // 2), size)
