@@ -27,7 +27,7 @@ struct Rows {
   int width;
 };
 
-enum class WeightType { kBf16, kF16, kF32, kFp8, kInt8, kCodedBf16 };
+enum class WeightType { kBf16, kF16, kF32, kFp8, kInt8 };
 enum class CacheType { kF16, kFp8 };
 
 // FP8 numbers widen to their value over this, so their stored scales are larger by as much.
@@ -43,7 +43,8 @@ struct PackedMatrix {
   float* scales;  // [panel][groups][panel_width]
   int group;      // how many inputs share a scale
   int groups;     // none, unless the type is FP8 or int8
-  const std::byte* const* uncoded;  // [panel][segment], if the type is coded
+  // Null unless it is coded: [panel][segment], the plain lines of those that could not be.
+  const std::byte* const* misfits;
 };
 
 // One of the products that share an input. Either all of them are int8, or none is.
@@ -118,7 +119,6 @@ struct NoiseKey {
 struct KernelSet {
   const char* name;
   int panel_width;
-  size_t coded_block_bytes;
 
   // Copies `count` rows of a row-major matrix into `matrix`, from output `first` on.
   void (*pack)(const PackedMatrix& matrix, int first, int count, const std::byte* source);
@@ -126,8 +126,9 @@ struct KernelSet {
   float (*quantize_fp8)(const float* x, int count, uint8_t* out);
   // Rounds a finite row to int8, as `output` of `matrix`.
   void (*pack_int8)(const PackedMatrix& matrix, int output, const float* row);
-  // Codes one segment of a bfloat16 panel, and says whether it fitted.
-  bool (*code_segment)(const std::byte* plain, int depth, std::byte* coded);
+  size_t (*coded_block_bytes)(WeightType);
+  // Codes one segment of a bfloat16 or FP8 panel, and says whether it fitted.
+  bool (*code_segment)(WeightType, const std::byte* plain, int depth, std::byte* coded);
   void (*embed)(ThreadPool&, const PackedMatrix& table, const int* token_ids, Rows out);
   void (*linear)(ThreadPool&, Rows x, const Projection* projections, int count);
   void (*rms_norm)(ThreadPool&, Rows x, const float* weight, float epsilon, float* out);

@@ -39,13 +39,12 @@ Matrix::Matrix(const Device& device, WeightType type, int outputs, int inputs,
       .scales = nullptr,
       .group = length,
       .groups = element_bytes(type) == 1 ? static_cast<int>(ceil_div(inputs, length)) : 0,
-      .uncoded = nullptr,
+      .misfits = nullptr,
   };
   const size_t weight_bytes = ceil_div(panels() * packed_.panel_bytes, 64) * 64;
   size_bytes_ = weight_bytes + panels() * width * packed_.groups * sizeof(float);
   const auto pages = std::make_shared<Pages>(size_bytes_);
-  memory_ = {pages, pages->data()};
-  packed_.data = memory_.get();
+  packed_.data = memory_.emplace_back(pages, pages->data()).get();
   packed_.scales = reinterpret_cast<float*>(packed_.data + weight_bytes);
 }
 
@@ -100,49 +99,49 @@ void Matrix::fill_quantized(int first_output, std::span<const float> rows) {
 
 void Matrix::seal() {
   require(arena_ != nullptr, "the matrix is sealed");
-  if (packed_.type == WeightType::kBf16 && inputs() % kCodedBlock == 0) {
-    code();
-  } else {
-    const auto moved = arena_->take(size_bytes_);
-    std::memcpy(moved.get(), packed_.data, size_bytes_);
-    const auto scales_offset = reinterpret_cast<std::byte*>(packed_.scales) - packed_.data;
-    packed_.scales = reinterpret_cast<float*>(moved.get() + scales_offset);
-    memory_ = moved;
-  }
-  packed_.data = memory_.get();
+  const bool codable = (packed_.type == WeightType::kBf16 || packed_.type == WeightType::kFp8) &&
+                       inputs() % kCodedBlock == 0 && packed_.group >= kSegment;
+  size_bytes_ = 0;
+  if (!codable || !code()) packed_.data = keep({packed_.data, panels() * packed_.panel_bytes});
+  const std::span scales(packed_.scales, panels() * kernels_.panel_width * packed_.groups);
+  packed_.scales = reinterpret_cast<float*>(keep(std::as_bytes(scales)));
+  memory_.erase(memory_.begin());
   arena_ = nullptr;
 }
 
-void Matrix::code() {
+std::byte* Matrix::keep(std::span<const std::byte> bytes) {
+  size_bytes_ += bytes.size();
+  std::byte* block = memory_.emplace_back(arena_->take(bytes.size())).get();
+  std::copy(bytes.begin(), bytes.end(), block);
+  return block;
+}
+
+bool Matrix::code() {
   const size_t line_bytes = packed_.panel_bytes / inputs(), segments = ceil_div(inputs(), kSegment);
-  const size_t panel_bytes = inputs() / kCodedBlock * kernels_.coded_block_bytes;
+  const size_t block_bytes = kernels_.coded_block_bytes(packed_.type);
+  const size_t panel_bytes = inputs() / kCodedBlock * block_bytes;
   const auto coded = arena_->take(panels() * panel_bytes);
   std::vector<std::pair<size_t, std::span<const std::byte>>> misfits;
   for (size_t index = 0; index < panels() * segments; ++index) {
     const size_t panel = index / segments, input = index % segments * kSegment;
     const int depth = static_cast<int>(std::min<size_t>(kSegment, inputs() - input));
     const std::byte* from = packed_.data + panel * packed_.panel_bytes + input * line_bytes;
-    std::byte* to =
-        coded.get() + panel * panel_bytes + input / kCodedBlock * kernels_.coded_block_bytes;
-    if (!kernels_.code_segment(from, depth, to)) misfits.push_back({index, {from, depth * line_bytes}});
+    std::byte* to = coded.get() + panel * panel_bytes + input / kCodedBlock * block_bytes;
+    if (!kernels_.code_segment(packed_.type, from, depth, to))
+      misfits.push_back({index, {from, depth * line_bytes}});
   }
-  // Trained weights have a misfit in some hundreds of segments. If there are many, keep them plain.
+  // Trained weights have a misfit in some hundreds of segments. Many more would cost time.
   if (misfits.size() > panels() * segments / 8) {
     Pages::discard(coded.get(), panels() * panel_bytes);
-    return;
+    return false;
   }
-  const size_t segment_bytes = kSegment * line_bytes;
-  uncoded_memory_ = arena_->take(misfits.size() * segment_bytes);
-  uncoded_.resize(panels() * segments);
-  for (std::byte* to = uncoded_memory_.get(); const auto& [index, lines] : misfits) {
-    uncoded_[index] = static_cast<std::byte*>(std::memcpy(to, lines.data(), lines.size()));
-    to += segment_bytes;
-  }
-  memory_ = coded;
-  size_bytes_ = panels() * panel_bytes + misfits.size() * segment_bytes;
-  packed_.type = WeightType::kCodedBf16;
+  misfits_.resize(panels() * segments);
+  for (const auto& [index, lines] : misfits) misfits_[index] = keep(lines);
+  size_bytes_ += panels() * panel_bytes;
+  packed_.data = memory_.emplace_back(coded).get();
   packed_.panel_bytes = panel_bytes;
-  packed_.uncoded = uncoded_.data();
+  packed_.misfits = misfits_.data();
+  return true;
 }
 
 const PackedMatrix& Matrix::packed_for(const KernelSet& kernels) const {

@@ -36,12 +36,15 @@ class Matrix {
   size_t panels() const;
   // How many rows of `row_size` there are in `size`, which must lie within the matrix.
   int count_rows(int first_output, size_t size, size_t row_size) const;
-  void code();
+  // Codes it into the arena, if that pays. kernels/coded.h has the format.
+  bool code();
+  // Copies bytes into the arena.
+  std::byte* keep(std::span<const std::byte> bytes);
 
   const KernelSet& kernels_;
   std::shared_ptr<Arena> arena_;  // null once it is sealed
-  std::shared_ptr<std::byte> memory_, uncoded_memory_;
-  std::vector<const std::byte*> uncoded_;
+  std::vector<std::shared_ptr<std::byte>> memory_;
+  std::vector<const std::byte*> misfits_;
   size_t size_bytes_;
   PackedMatrix packed_;
 };

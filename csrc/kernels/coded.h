@@ -1,110 +1,160 @@
-// bfloat16 in a little over 12 bits, without loss. Decoding is bound by the bytes it reads.
+// Weights coded without loss, in a form that is small and widens with a few byte shuffles.
 //
-// A weight's high byte is its sign and most of its exponent, and 512 neighbouring weights hardly
-// ever have more than 16 different ones. So the low byte is kept, and the high byte becomes a 4-bit
-// index into a table: just what a byte shuffle looks up, with a table for each 16 bytes of a vector.
-// A segment that does not fit its tables is kept beside the matrix as plain bfloat16.
+// As bfloat16, a weight's high byte is its sign and most of its exponent, and 512 neighbouring
+// weights hardly ever have more than 16 different ones. So the high byte becomes a 4-bit index into
+// a table, and each 16 bytes of a vector have their own table, as a byte shuffle wants. bfloat16
+// then takes 12.25 bits, which speeds up decoding. FP8 has only four bits in its low byte, so it
+// stays as small, and widens twice as fast as by way of float16.
+//
+// A segment that does not fit its tables is kept beside the matrix, in its plain format.
 #pragma once
 
 #include "kernels/weights.h"
 
 namespace samebit::SAMEBIT_ISA {
 
-// A block is a vector of tables, and then three vectors for each four lines: the indices, the low
-// bytes of two lines, and those of the other two.
-struct CodedBf16 {
-  static constexpr size_t kBlockBytes = (1 + kCodedBlock / 4 * 3) * kVectorBytes;
+// A block is a vector of tables, and then some vectors for each quad of four lines.
+template <class Self, class PlainFormat, int QuadVectors>
+struct CodedLines {
+  using Plain = PlainFormat;
+  static constexpr size_t kQuadBytes = QuadVectors * kVectorBytes;
+  static constexpr size_t kBlockBytes = kVectorBytes + kCodedBlock / 4 * kQuadBytes;
 
   static constexpr size_t offset(size_t input) { return input / kCodedBlock * kBlockBytes; }
 
-  static constexpr size_t quad_offset(size_t input) {
-    return (1 + input / kCodedBlock + input / 4 * 3) * kVectorBytes;
-  }
-
-  template <int Lines, class Use>
-  SAMEBIT_INLINE static void widen(const std::byte* lines, int first, const Use& use) {
-    static_assert(Lines == 4);
-    const std::byte* quad = lines + quad_offset(first);
-    const Bytes tables = load_bytes(lines + offset(first)), indices = load_bytes(quad);
-    SAMEBIT_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Bytes high = look_up(tables, half ? high_nibbles(indices) : low_nibbles(indices));
-      const Bytes low = load_bytes(quad + (1 + half) * kVectorBytes);
-      Vec left, right;
-      split_bf16_pairs(zip_first_halves(low, high), left, right);
-      use(first + 2 * half, left, right);
-      split_bf16_pairs(zip_second_halves(low, high), left, right);
-      use(first + 2 * half + 1, left, right);
+  template <class Before, class Use>
+  SAMEBIT_INLINE static void each_line(const std::byte* lines, size_t panel_bytes, int panels,
+                                       int depth, const Before& before, const Use& use) {
+    for (size_t first = 0; first < size_t(depth);) {
+      const std::byte* block = lines;
+      lines += kVectorBytes;
+      SAMEBIT_NO_UNROLL
+      for (const size_t end = first + kCodedBlock; first < end; first += 4, lines += kQuadBytes) {
+        SAMEBIT_UNROLL
+        for (int p = 0; p < panels; ++p) {
+          before(first, lines + p * panel_bytes);
+          const Bytes tables = load_bytes(block + p * panel_bytes);
+          SAMEBIT_UNROLL
+          for (int half = 0; half < 2; ++half) {
+            Bytes indices, low;
+            Self::read(lines + p * panel_bytes, half, indices, low);
+            const Bytes high = look_up(tables, indices);
+            Vec left, right;
+            split_bf16_pairs(zip_first_halves(low, high), left, right);
+            use(p, first + 2 * half, left, right);
+            split_bf16_pairs(zip_second_halves(low, high), left, right);
+            use(p, first + 2 * half + 1, left, right);
+          }
+        }
+      }
     }
   }
 };
 
-// Codes the eight weights a line that share table number `table`. False if they need a 17th entry.
-inline bool code_block(const uint8_t* __restrict plain, int table, uint8_t* __restrict block) {
+// A quad is the indices of all its lines, and then the low bytes of each half.
+struct CodedBf16 : CodedLines<CodedBf16, Bf16, 3> {
+  SAMEBIT_INLINE static void read(const std::byte* quad, int half, Bytes& indices, Bytes& low) {
+    indices = mask_bytes(half ? shift_nibbles_down(load_bytes(quad)) : load_bytes(quad), 0x0F);
+    low = load_bytes(quad + (1 + half) * kVectorBytes);
+  }
+
+  SAMEBIT_INLINE static void write(uint8_t* quad, int half, uint8_t index, uint8_t low) {
+    *quad = half ? static_cast<uint8_t>(*quad | index << 4) : index;
+    quad[(1 + half) * kVectorBytes] = low;
+  }
+};
+
+// A byte is the top of a weight's low byte, and its index.
+struct CodedFp8 : CodedLines<CodedFp8, Fp8, 2> {
+  SAMEBIT_INLINE static void read(const std::byte* quad, int half, Bytes& indices, Bytes& low) {
+    const Bytes both = load_bytes(quad + half * kVectorBytes);
+    indices = mask_bytes(both, 0x0F);
+    low = mask_bytes(both, 0xF0);
+  }
+
+  SAMEBIT_INLINE static void write(uint8_t* quad, int half, uint8_t index, uint8_t low) {
+    quad[half * kVectorBytes] = low | index;
+  }
+};
+
+// Codes the eight weights a line that share one table. False if they need a 17th entry.
+template <class Format>
+bool code_piece(const uint16_t* __restrict bf16, uint8_t* __restrict table) {
   constexpr uint8_t kAbsent = 0xFF;
   uint8_t index_of[256];
   std::memset(index_of, kAbsent, sizeof index_of);
-  plain += table * kTableBytes;
-  block += table * kTableBytes;
-  int entries = 0;
-  for (int line = 0; line < kCodedBlock; ++line) {
-    uint8_t* indices = block + CodedBf16::quad_offset(line) + line % 2 * 8;
-    const int half = line % 4 / 2;
-    for (int i = 0; i < 8; ++i) {
-      const uint8_t low = plain[Bf16::offset(line) + 2 * i];
-      const uint8_t high = plain[Bf16::offset(line) + 2 * i + 1];
-      if (index_of[high] == kAbsent) [[unlikely]] {
+  for (int line = 0, entries = 0; line < kCodedBlock; line += 4, bf16 += 4 * kPanelWidth) {
+    uint8_t* quad = table + kVectorBytes + line / 4 * Format::kQuadBytes;
+    SAMEBIT_UNROLL
+    for (int i = 0; i < 32; ++i) {
+      const uint16_t weight = bf16[i / 8 * kPanelWidth + i % 8];
+      uint8_t& index = index_of[weight >> 8];
+      if (index == kAbsent) [[unlikely]] {
         if (entries == kTableBytes) return false;
-        block[entries] = high;
-        index_of[high] = static_cast<uint8_t>(entries++);
+        table[entries] = static_cast<uint8_t>(weight >> 8);
+        index = static_cast<uint8_t>(entries++);
       }
-      indices[i] = half ? static_cast<uint8_t>(indices[i] | index_of[high] << 4) : index_of[high];
-      indices[(1 + half) * kVectorBytes + i] = low;
+      Format::write(quad + i % 16, i / 16, index, static_cast<uint8_t>(weight));
     }
   }
   return true;
 }
 
-inline bool code_segment(const std::byte* plain, int depth, std::byte* coded) {
-  for (int input = 0; input < depth; input += kCodedBlock) {
-    for (int table = 0; table < kVectorBytes / kTableBytes; ++table) {
-      if (!code_block(reinterpret_cast<const uint8_t*>(plain + Bf16::offset(input)), table,
-                      reinterpret_cast<uint8_t*>(coded + CodedBf16::offset(input)))) {
+template <class Format>
+bool code_blocks(const std::byte* plain, int depth, std::byte* coded) {
+  for (int input = 0; input < depth; input += kCodedBlock, coded += Format::kBlockBytes) {
+    uint16_t bf16[kCodedBlock][kPanelWidth];
+    each_line<typename Format::Plain>(
+        plain + Format::Plain::offset(input), kCodedBlock, [&](size_t i, Vec left, Vec right) {
+          float halves[2][kLanes];
+          store(halves[0], left);
+          store(halves[1], right);
+          uint32_t pairs[kLanes];
+          for (int lane = 0; lane < kLanes; ++lane) {
+            pairs[lane] = __builtin_bit_cast(uint32_t, halves[0][lane]) >> 16 |
+                          __builtin_bit_cast(uint32_t, halves[1][lane]);
+          }
+          std::memcpy(bf16[i], pairs, sizeof pairs);
+        });
+    for (int piece = 0; piece < kVectorBytes; piece += kTableBytes) {
+      if (!code_piece<Format>(bf16[0] + piece / 2, reinterpret_cast<uint8_t*>(coded) + piece))
         return false;
-      }
     }
   }
   return true;
 }
 
-// The plain lines of a coded matrix's segment, or null if it did fit its tables.
-inline const std::byte* uncoded_at(const PackedMatrix& matrix, int panel, int input) {
-  return matrix.uncoded[size_t(panel) * ceil_div(matrix.inputs, kSegment) + input / kSegment];
+inline size_t coded_block_bytes(WeightType type) {
+  return type == WeightType::kFp8 ? CodedFp8::kBlockBytes : CodedBf16::kBlockBytes;
 }
 
-// Calls use(i, left, right) for each of `depth` lines, in order.
-template <class Format, class Use>
-SAMEBIT_INLINE inline void each_line(const std::byte* lines, int depth, const Use& use) {
-  int i = 0;
-  for (; i + 4 <= depth; i += 4) Format::template widen<4>(lines, i, use);
-  if constexpr (requires { typename Format::Element; }) {
-    for (; i < depth; ++i) Format::template widen<1>(lines, i, use);
-  }
+inline bool code_segment(WeightType type, const std::byte* plain, int depth, std::byte* coded) {
+  return (type == WeightType::kFp8 ? code_blocks<CodedFp8> : code_blocks<CodedBf16>)(plain, depth, coded);
 }
 
-// Calls body.operator()<Format>(lines) for one segment of a floating-point matrix, as it is stored.
+// Calls body.operator()<Format>() with the format of most of a floating-point matrix.
 template <class Body>
+SAMEBIT_INLINE inline void with_format(const PackedMatrix& matrix, const Body& body) {
+  if (!matrix.misfits) return with_plain_format(matrix.type, body);
+  if (matrix.type == WeightType::kFp8) return body.template operator()<CodedFp8>();
+  body.template operator()<CodedBf16>();
+}
+
+// The plain lines of a segment that did not fit its tables, or null.
+inline const std::byte* misfit_at(const PackedMatrix& matrix, int panel, int input) {
+  if (!matrix.misfits) return nullptr;
+  return matrix.misfits[size_t(panel) * ceil_div(matrix.inputs, kSegment) + input / kSegment];
+}
+
+// Calls body.operator()<Its own format>(lines) for one segment of a matrix in `Format`.
+template <class Format, class Body>
 SAMEBIT_INLINE inline void with_lines(const PackedMatrix& matrix, int panel, int input,
                                       const Body& body) {
-  if (matrix.type != WeightType::kCodedBf16) {
-    with_plain_format(matrix.type, [&]<class Format> {
-      body.template operator()<Format>(lines_at<Format>(matrix, panel, input));
-    });
-  } else if (const std::byte* plain = uncoded_at(matrix, panel, input)) {
-    body.template operator()<Bf16>(plain);
-  } else {
-    body.template operator()<CodedBf16>(lines_at<CodedBf16>(matrix, panel, input));
+  if constexpr (requires { typename Format::Plain; }) {
+    if (const std::byte* plain = misfit_at(matrix, panel, input)) [[unlikely]]
+      return body.template operator()<typename Format::Plain>(plain);
   }
+  body.template operator()<Format>(lines_at<Format>(matrix, panel, input));
 }
 
 }  // namespace samebit::SAMEBIT_ISA

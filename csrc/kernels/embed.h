@@ -11,16 +11,19 @@ inline void read_row(const PackedMatrix& table, int output, float* out) {
     for (int input = 0; input < table.inputs; ++input) out[input] = int8_weight(table, output, input);
     return;
   }
-  for (int input = 0; input < table.inputs; input += kSegment) {
-    with_lines(table, output / kPanelWidth, input, [&]<class Format>(const std::byte* lines) {
-      each_line<Format>(lines, min(kSegment, table.inputs - input), [&](int i, Vec left, Vec right) {
+  with_format(table, [&]<class Format> {
+    for (int input = 0; input < table.inputs; input += kSegment) {
+      const auto take = [&](size_t i, Vec left, Vec right) {
         float line[kPanelWidth];
         store(line, left);
         store(line + kLanes, right);
         out[input + i] = line[output % kPanelWidth];
+      };
+      with_lines<Format>(table, output / kPanelWidth, input, [&]<class Own>(const std::byte* lines) {
+        each_line<Own>(lines, min(kSegment, table.inputs - input), take);
       });
-    });
-  }
+    }
+  });
 }
 
 inline void embed(ThreadPool& pool, const PackedMatrix& table, const int* token_ids, Rows out) {

@@ -22,13 +22,13 @@ template <int RowCount, int Panels, bool Fetches>
     Ints dots[RowCount][2 * Panels];
     Tile::each([&](int r, int v)
                    SAMEBIT_INLINE { dots[r][v] = splat_int(x[r * kSliceGroups].start); });
-    SAMEBIT_NO_UNROLL
+    SAMEBIT_UNROLL
     for (int i = 0; i < kActivationGroup; i += 4) {
       Bytes weights[2 * Panels];
       SAMEBIT_UNROLL
       for (int v = 0; v < 2 * Panels; ++v) {
         const std::byte* at = lines + v / 2 * panel_bytes + Int8::offset(i) + v % 2 * kVectorBytes;
-        if (Fetches && v * kVectorBytes % kCacheLine == 0) __builtin_prefetch(at + kPrefetchBytes);
+        if (Fetches && v * kVectorBytes % kCacheLine == 0) __builtin_prefetch(at + prefetch_distance(2 * Panels));
         weights[v] = load_bytes(at);
       }
       Tile::each([&](int r, int v) SAMEBIT_INLINE {

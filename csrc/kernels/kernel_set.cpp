@@ -14,10 +14,10 @@ namespace samebit::SAMEBIT_ISA {
 extern const KernelSet kKernels{
     .name = SAMEBIT_NAME(SAMEBIT_ISA),
     .panel_width = kPanelWidth,
-    .coded_block_bytes = CodedBf16::kBlockBytes,
     .pack = pack,
     .quantize_fp8 = quantize_fp8,
     .pack_int8 = pack_int8,
+    .coded_block_bytes = coded_block_bytes,
     .code_segment = code_segment,
     .embed = embed,
     .linear = linear,

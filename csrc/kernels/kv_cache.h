@@ -6,10 +6,11 @@
 namespace samebit::SAMEBIT_ISA {
 
 // A format narrows one head of one token, which is finite, and returns the scale that restores
-// what `widen` gives.
+// what `as_f16` gives. That may use `room`.
 struct F16Cache {
   using Element = uint16_t;
-  SAMEBIT_INLINE static Vec widen(const Element* p) { return load_f16(p); }
+
+  static const uint16_t* as_f16(const Element* numbers, int, uint16_t*) { return numbers; }
 
   // The scale is the power of two that brings the largest magnitude into [2^14, 2^15), but at
   // least 2^-40. `out` has room for whole vectors.
@@ -28,7 +29,14 @@ struct F16Cache {
 
 struct Fp8Cache {
   using Element = uint8_t;
-  SAMEBIT_INLINE static Vec widen(const Element* p) { return load_e4m3(p); }
+
+  // As load_e4m3 does. `count` is a multiple of 16.
+  static const uint16_t* as_f16(const Element* __restrict numbers, int count,
+                                uint16_t* __restrict room) {
+    for (size_t i = 0; i < size_t(count) / 16 * 16; ++i)
+      room[i] = static_cast<uint16_t>(static_cast<int8_t>(numbers[i]) * 128 & 0xBFFF);
+    return room;
+  }
 
   static float narrow(const float* x, int count, Element* out) {
     return quantize_fp8(x, count, out) * kFp8Factor;
@@ -98,29 +106,37 @@ inline void remove_bias(const float* key, const float* bias, const float* rotati
 }
 
 template <class Format>
+void write_slot(const AttentionArgs& args, int head, int row) {
+  const int head_dim = args.cache.head_dim, slot = args.row_slots[row];
+  const float* key = row_at(args.keys, row) + head * head_dim;
+  const float* value = row_at(args.values, row) + head * head_dim;
+  float unbiased[kLargestHeadDim];
+  if (args.key_bias.values) {
+    const float* rotation = rotation_at(args.key_bias, head_dim, args.row_positions[row]);
+    remove_bias(key, args.key_bias.values + head * head_dim, rotation, head_dim, unbiased);
+    key = unbiased;
+  }
+  if (!all_finite(key, head_dim) || !all_finite(value, head_dim)) {
+    // The slot keeps what it held, and nothing will trust it. Another head may say so at once.
+    __atomic_store_n(args.row_finite + row, false, __ATOMIC_RELAXED);
+    return;
+  }
+  const HeadCache<typename Format::Element> cache(args.cache, head);
+  typename Format::Element narrowed[kLargestHeadDim], *channels = cache.key(slot);
+  prefetch(channels, head_dim * kTileSlots * sizeof *channels);
+  *cache.key_scale(slot) = Format::narrow_key(key, head_dim, narrowed);
+  *cache.value_scale(slot) = Format::narrow(value, head_dim, cache.value(slot));
+  for (int i = 0; i < head_dim; ++i) channels[i * kTileSlots] = narrowed[i];
+}
+
+// By head and then row, as attention is shared out, so that a thread reads back what it wrote.
+template <class Format>
 void write_cache(ThreadPool& pool, const AttentionArgs& args) {
-  const int head_dim = args.cache.head_dim;
-  for_each_row(pool, args.keys, [&](int row) {
-    const int slot = args.row_slots[row];
-    for (int head = 0; head < args.cache.heads; ++head) {
-      const float* key = row_at(args.keys, row) + head * head_dim;
-      const float* value = row_at(args.values, row) + head * head_dim;
-      float unbiased[kLargestHeadDim];
-      if (args.key_bias.values) {
-        const float* rotation = rotation_at(args.key_bias, head_dim, args.row_positions[row]);
-        remove_bias(key, args.key_bias.values + head * head_dim, rotation, head_dim, unbiased);
-        key = unbiased;
-      }
-      if (!all_finite(key, head_dim) || !all_finite(value, head_dim)) {
-        args.row_finite[row] = false;  // its slot keeps what it held, and nothing will trust it
-        return;
-      }
-      const HeadCache<typename Format::Element> cache(args.cache, head);
-      typename Format::Element narrowed[kLargestHeadDim], *channels = cache.key(slot);
-      *cache.key_scale(slot) = Format::narrow_key(key, head_dim, narrowed);
-      for (int i = 0; i < head_dim; ++i) channels[i * kTileSlots] = narrowed[i];
-      *cache.value_scale(slot) = Format::narrow(value, head_dim, cache.value(slot));
-    }
+  constexpr int kSlotsPerTask = 8;
+  const int rows = args.keys.count, slots = args.cache.heads * rows;
+  pool.run(ceil_div(slots, kSlotsPerTask), 0, [&](int task, std::byte*) {
+    for (int i = task * kSlotsPerTask; i < min(slots, (task + 1) * kSlotsPerTask); ++i)
+      write_slot<Format>(args, i / rows, i % rows);
   });
 }
 

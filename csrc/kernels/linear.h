@@ -6,7 +6,7 @@
 
 namespace samebit::SAMEBIT_ISA {
 
-constexpr int kTasksPerThread = 8;
+constexpr int kTasksPerThread = 4;
 
 template <class Tiles>
 void run_linear_task(const LinearTask& task, LinearScratch& scratch) {
@@ -45,30 +45,33 @@ void multiply(ThreadPool& pool, Rows x, const Projection* projections, int count
   const auto panels_of = [&](int i) {
     return ceil_div(projections[i].weight->outputs, kPanelWidth);
   };
-  int all_panels = 0, groups = 0;
-  for (int i = 0; i < count; ++i) all_panels += panels_of(i);
-  const int row_parts = ceil_div(x.count, kTaskRows);
-  const int fair_share = all_panels * row_parts / (pool.size() * kTasksPerThread);
-  const int group_panels =
-      round_up(clamp(fair_share, 1, kTaskPanels), Tiles::panels_at_once(x.count));
-  for (int i = 0; i < count; ++i) groups += ceil_div(panels_of(i), group_panels);
+  int panels = 0;
+  for (int i = 0; i < count; ++i) panels += panels_of(i);
+  const int row_parts = ceil_div(x.count, kTaskRows), at_once = Tiles::panels_at_once(x.count);
+  const int fair_share = panels * row_parts / (pool.size() * kTasksPerThread);
+  const int most = round_down(clamp(fair_share, at_once, kTaskPanels), at_once);
+  // Equal shares, so that the threads finish together. A task may end one matrix and begin the next.
+  const int panel_parts = min(panels, round_up(ceil_div(panels, most), pool.size()));
 
-  pool.run(row_parts * groups, sizeof(LinearScratch), [&](int index, std::byte* room) {
-    int matrix = 0, panel = index % groups * group_panels;
-    for (; panel >= panels_of(matrix); ++matrix) panel -= round_up(panels_of(matrix), group_panels);
-    const int first_row = part_start(x.count, row_parts, index / groups);
-    const LinearTask task{
-        .weight = *projections[matrix].weight,
-        .x = prepared,
-        .all_rows = x.count,
-        .first_row = first_row,
-        .rows = part_start(x.count, row_parts, index / groups + 1) - first_row,
-        .first_panel = panel,
-        .panels = min(group_panels, panels_of(matrix) - panel),
-    };
+  pool.run(row_parts * panel_parts, sizeof(LinearScratch), [&](int index, std::byte* room) {
     LinearScratch& scratch = *reinterpret_cast<LinearScratch*>(room);
-    run_linear_task<Tiles>(task, scratch);
-    write_outputs(task, projections[matrix], scratch);
+    const int row_part = index / panel_parts, first_row = part_start(x.count, row_parts, row_part);
+    int begin = part_start(panels, panel_parts, index % panel_parts);
+    int end = part_start(panels, panel_parts, index % panel_parts + 1);
+    for (int i = 0; end > 0; begin -= panels_of(i), end -= panels_of(i), ++i) {
+      if (begin >= panels_of(i)) continue;
+      const LinearTask task{
+          .weight = *projections[i].weight,
+          .x = prepared,
+          .all_rows = x.count,
+          .first_row = first_row,
+          .rows = part_start(x.count, row_parts, row_part + 1) - first_row,
+          .first_panel = max(0, begin),
+          .panels = min(end, panels_of(i)) - max(0, begin),
+      };
+      run_linear_task<Tiles>(task, scratch);
+      write_outputs(task, projections[i], scratch);
+    }
   });
 }
 

@@ -9,8 +9,9 @@ constexpr int kTaskRows = 264;
 constexpr int kTaskPanels = 128 / kPanelWidth;
 // How many activations should stay in the second-level cache while panels stream past them.
 constexpr int kResidentBytes = 256 * 1024;
-constexpr int kPrefetchBytes = 2048;
-constexpr int kCacheLine = 64;
+
+// How many bytes ahead a tile fetches, in each of its streams.
+constexpr int prefetch_distance(int streams) { return streams > 2 ? 1024 : 2048; }
 
 struct LinearTask {
   const PackedMatrix& weight;
@@ -39,12 +40,6 @@ SAMEBIT_INLINE inline void each_tile(int rows, const Body& body) {
       body.template operator()<RowCount>(tile, row);
     });
   }
-}
-
-template <int Size>
-SAMEBIT_INLINE inline void prefetch(const void* start) {
-  SAMEBIT_UNROLL
-  for (int i = 0; i < Size; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(start) + i);
 }
 
 }  // namespace samebit::SAMEBIT_ISA

@@ -9,7 +9,7 @@ inline void rms_norm(ThreadPool& pool, Rows x, const float* weight, float epsilo
   const int width = x.width;
   for_each_row(pool, x, [&](int row) {
     const float* in = row_at(x, row);
-    const float squares = lane_sum(0, width, [&](int i) {
+    const float squares = lane_sum(width, [&](int i) {
       const Vec v = load_first(in + i, width - i);
       return v * v;
     });

@@ -9,12 +9,14 @@
 
 #define SAMEBIT_UNROLL _Pragma("GCC unroll 32")
 #define SAMEBIT_NO_UNROLL _Pragma("GCC unroll 1")
+#define SAMEBIT_UNROLL_TWICE _Pragma("GCC unroll 2")
 #define SAMEBIT_INLINE __attribute__((always_inline))
 
 namespace samebit::SAMEBIT_ISA {
 
 constexpr float kInfinity = __builtin_inff();
 constexpr int kVectorBytes = kLanes * sizeof(float);
+constexpr int kCacheLine = 64;
 constexpr int kTableBytes = 16;  // byte shuffles stay within pieces of this size
 
 // Kernels use no library code that might be emitted out of line, not even std::min: the linker
@@ -40,6 +42,10 @@ SAMEBIT_INLINE inline void with_constant(int count, const Body& body) {
     if (count < Max) return with_constant<Max - 1>(count, body);
   }
   body.template operator()<Max>();
+}
+
+SAMEBIT_INLINE inline void prefetch(const void* start, int bytes) {
+  for (int i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(start) + i);
 }
 
 // Loads at most `count` floats. The other lanes hold `fill`.
@@ -90,50 +96,68 @@ struct Chains {
   }
 
   // For i from `begin` to `end`, in the rows that takes(r, i) accepts:
-  //   sums[r][v] = fma(a[r * stride + i], b[v], sums[r][v]),  where fetch(i, b) fills b.
-  template <class Fetch, class Takes>
-  SAMEBIT_INLINE void extend(const float* a, size_t stride, int begin, int end, const Fetch& fetch,
+  //   sums[r][v] = fma(scalar(r, i), vector(i, v), sums[r][v])
+  template <class Scalar, class Vector, class Takes>
+  SAMEBIT_INLINE void extend(int begin, int end, const Scalar& scalar, const Vector& vector,
                              const Takes& takes) {
+    SAMEBIT_NO_UNROLL
     for (int i = begin; i < end; ++i) {
-      Vec b[VectorCount];
-      fetch(i, b);
-      SAMEBIT_UNROLL
-      for (int r = 0; r < RowCount; ++r) {
-        if (!takes(r, i)) continue;
-        const Vec factor = splat(a[r * stride + i]);
-        SAMEBIT_UNROLL
-        for (int v = 0; v < VectorCount; ++v) sums[r][v] = fma(factor, b[v], sums[r][v]);
+      each([&](int r, int v) SAMEBIT_INLINE {
+        if (takes(r, i)) sums[r][v] = fma(splat(scalar(r, i)), vector(i, v), sums[r][v]);
+      });
+    }
+  }
+
+  // The same in all rows. The shorter side of the tile is held in registers.
+  template <class Scalar, class Vector>
+  SAMEBIT_INLINE void extend(size_t begin, size_t end, const Scalar& scalar, const Vector& vector) {
+    SAMEBIT_UNROLL_TWICE
+    for (size_t i = begin; i < end; ++i) {
+      Vec factors[RowCount], vectors[VectorCount];
+      const auto step = [&](int r, int v) SAMEBIT_INLINE {
+        if (v == 0) factors[r] = splat(scalar(r, i));
+        if (r == 0) vectors[v] = vector(i, v);
+        sums[r][v] = fma(factors[r], vectors[v], sums[r][v]);
+      };
+      if constexpr (RowCount < VectorCount) {
+        Chains<VectorCount, RowCount>::each([&](int v, int r) SAMEBIT_INLINE { step(r, v); });
+      } else {
+        each(step);
       }
     }
   }
-
-  template <class Fetch>
-  SAMEBIT_INLINE void extend(const float* a, size_t stride, int begin, int end,
-                             const Fetch& fetch) {
-    extend(a, stride, begin, end, fetch, [](int, int) SAMEBIT_INLINE { return true; });
-  }
 };
 
-// The sum of the terms from `begin`, a multiple of 16, to `end`. terms(i) gives kLanes of them from
-// index i, with zeros at `end` and beyond. Term i goes to logical lane i % 16; a lane adds up each
-// segment and then the segments; and the lanes fold in halves.
+// Adds up the terms from `begin`, a multiple of 16, to `end` within one segment, and adds that to
+// `lanes`. terms(i) gives kLanes of them from index i, with zeros at `end` and beyond. Term i goes
+// to logical lane i % 16.
 template <class Terms>
-SAMEBIT_INLINE inline float lane_sum(int begin, int end, const Terms& terms) {
-  constexpr int kVectors = kSumLanes / kLanes;
-  float lanes[kSumLanes] = {};
-  for (int i = begin; i < end;) {
-    Vec segment[kVectors];
-    for (Vec& part : segment) part = splat(0.0f);
-    for (const int stop = min(end, round_down(i, kSegment) + kSegment); i < stop; i += kSumLanes) {
-      for (int v = 0; v < kVectors; ++v) segment[v] = segment[v] + terms(i + v * kLanes);
-    }
-    for (int v = 0; v < kVectors; ++v)
-      store(lanes + v * kLanes, load(lanes + v * kLanes) + segment[v]);
+SAMEBIT_INLINE inline void add_to_lanes(float* lanes, int begin, int end, const Terms& terms) {
+  Chains<1, kSumLanes / kLanes> segment;
+  for (int i = begin; i < end; i += kSumLanes) {
+    segment.each([&](int, int v) SAMEBIT_INLINE {
+      segment.sums[0][v] = segment.sums[0][v] + terms(i + v * kLanes);
+    });
   }
+  segment.each([&](int, int v) SAMEBIT_INLINE {
+    store(lanes + v * kLanes, load(lanes + v * kLanes) + segment.sums[0][v]);
+  });
+}
+
+inline float fold_lanes(float* lanes) {
   for (int half = kSumLanes / 2; half > 0; half /= 2) {
     for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
   }
   return lanes[0];
+}
+
+// The sum of `count` terms: a lane adds up each segment and then the segments, and the lanes fold
+// in halves.
+template <class Terms>
+SAMEBIT_INLINE inline float lane_sum(int count, const Terms& terms) {
+  float lanes[kSumLanes] = {};
+  for (int i = 0; i < count; i += kSegment) add_to_lanes(lanes, i, min(count, i + kSegment), terms);
+  return fold_lanes(lanes);
 }
 
 // The largest of `count` values. Adding zero settles the sign of a zero.
@@ -146,7 +170,7 @@ inline float maximum(const float* x, int count) {
 
 inline bool all_finite(const float* x, int count) {
   const Vec zero = splat(0.0f);
-  return lane_sum(0, count, [&](int i) { return load_first(x + i, count - i) * zero; }) == 0.0f;
+  return lane_sum(count, [&](int i) { return load_first(x + i, count - i) * zero; }) == 0.0f;
 }
 
 // e^x for x <= 0. It is zero below the cut-off, which keeps products with it clear of denormals.

@@ -6,7 +6,7 @@
 namespace samebit::SAMEBIT_ISA {
 
 inline float sum_exp(const float* x, int count, float peak) {
-  return lane_sum(0, count, [&](int i) SAMEBIT_INLINE {
+  return lane_sum(count, [&](int i) SAMEBIT_INLINE {
     return exp(load_first(x + i, count - i, -kInfinity) - splat(peak));
   });
 }

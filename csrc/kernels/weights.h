@@ -8,21 +8,39 @@ namespace samebit::SAMEBIT_ISA {
 constexpr int kPanelWidth = 2 * kLanes;
 
 // A line is one input's weights for all outputs of a panel. A format says where the line of an
-// input starts, and widens lines exactly, as use(line, left vector, right vector).
+// input starts, and widens lines exactly. For each line of `panels` neighbouring panels, in order,
+// each_line calls use(panel, line, left vector, right vector), and ahead of each quad of four lines
+// it calls before(line, their address).
 template <class Self, class Stored>
 struct PlainLines {
   using Element = Stored;
+  static constexpr size_t kQuadBytes = 4 * kPanelWidth * sizeof(Element);
+
   static constexpr int place(int output) { return output; }
   static constexpr size_t offset(size_t input) { return input * kPanelWidth * sizeof(Element); }
 
-  template <int Lines, class Use>
-  SAMEBIT_INLINE static void widen(const std::byte* lines, int first, const Use& use) {
-    SAMEBIT_UNROLL
-    for (int i = 0; i < Lines; ++i) {
+  template <class Before, class Use>
+  SAMEBIT_INLINE static void each_line(const std::byte* lines, size_t panel_bytes, int panels,
+                                       int depth, const Before& before, const Use& use) {
+    const auto widen = [&](int p, size_t i) SAMEBIT_INLINE {
       Vec left, right;
-      Self::widen_line(reinterpret_cast<const Element*>(lines + offset(first) + offset(i)), left,
+      Self::widen_line(reinterpret_cast<const Element*>(lines + p * panel_bytes + offset(i)), left,
                        right);
-      use(first + i, left, right);
+      use(p, i, left, right);
+    };
+    const size_t whole = size_t(depth) / 4 * 4;
+    for (size_t first = 0; first < whole; first += 4) {
+      SAMEBIT_UNROLL
+      for (int p = 0; p < panels; ++p) {
+        before(first, lines + p * panel_bytes + offset(first));
+        SAMEBIT_UNROLL
+        for (size_t i = 0; i < 4; ++i) widen(p, first + i);
+      }
+    }
+    SAMEBIT_NO_UNROLL
+    for (int i = 0; i < depth % 4; ++i) {
+      SAMEBIT_UNROLL
+      for (int p = 0; p < panels; ++p) widen(p, whole + i);
     }
   }
 };
@@ -50,7 +68,8 @@ struct F32 : PlainLines<F32, float> {
 
 struct Fp8 : PlainLines<Fp8, uint8_t> {
   SAMEBIT_INLINE static void widen_line(const Element* line, Vec& left, Vec& right) {
-    load_e4m3_pair(line, left, right);
+    left = load_e4m3(line);
+    right = load_e4m3(line + kLanes);
   }
 };
 
@@ -60,6 +79,14 @@ void with_plain_format(WeightType type, const Body& body) {
   if (type == WeightType::kF16) return body.template operator()<F16>();
   if (type == WeightType::kFp8) return body.template operator()<Fp8>();
   body.template operator()<F32>();
+}
+
+// Calls use(line, left vector, right vector) for each of `depth` lines of one panel.
+template <class Format, class Use>
+SAMEBIT_INLINE inline void each_line(const std::byte* lines, int depth, const Use& use) {
+  Format::each_line(
+      lines, 0, 1, depth, [](size_t, const std::byte*) SAMEBIT_INLINE {},
+      [&](int, size_t i, Vec left, Vec right) SAMEBIT_INLINE { use(i, left, right); });
 }
 
 template <class Format>

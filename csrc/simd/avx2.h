@@ -48,20 +48,13 @@ inline Vec load_e4m3(const uint8_t* p) {
   return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(wide, 7), _mm_set1_epi16(~0x4000)));
 }
 
-inline void load_e4m3_pair(const uint8_t* p, Vec& first, Vec& second) {
-  const __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
-  const __m256i halves = _mm256_and_si256(_mm256_slli_epi16(wide, 7), _mm256_set1_epi16(~0x4000));
-  first = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-  second = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
-}
-
 inline void store_f16(uint16_t* p, Vec v) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
 inline Bytes load_bytes(const void* p) { return _mm256_loadu_si256(static_cast<const Bytes*>(p)); }
-inline Bytes low_nibbles(Bytes b) { return _mm256_and_si256(b, _mm256_set1_epi8(0xF)); }
-inline Bytes high_nibbles(Bytes b) { return low_nibbles(_mm256_srli_epi16(b, 4)); }
+inline Bytes mask_bytes(Bytes b, uint8_t mask) { return _mm256_and_si256(b, _mm256_set1_epi8(mask)); }
+inline Bytes shift_nibbles_down(Bytes b) { return _mm256_srli_epi16(b, 4); }
 inline Bytes look_up(Bytes tables, Bytes indices) { return _mm256_shuffle_epi8(tables, indices); }
 inline Bytes zip_first_halves(Bytes a, Bytes b) { return _mm256_unpacklo_epi8(a, b); }
 inline Bytes zip_second_halves(Bytes a, Bytes b) { return _mm256_unpackhi_epi8(a, b); }
@@ -78,11 +71,13 @@ inline Ints dot(Ints sums, Bytes weights, const int8_t* four) {
   int32_t word;
   __builtin_memcpy(&word, four, sizeof word);
 #ifdef SAMEBIT_DOT
-  return _mm256_dpbusd_avx_epi32(sums, weights, splat_int(word));
+  sums = _mm256_dpbusd_avx_epi32(sums, weights, splat_int(word));
 #else
   const __m256i pairs = _mm256_maddubs_epi16(weights, splat_int(word));
-  return _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  sums = _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 #endif
+  asm volatile("" : "+x"(sums));  // or GCC does a tile's products first, and spills their sums
+  return sums;
 }
 
 }  // namespace samebit::SAMEBIT_ISA

@@ -53,19 +53,14 @@ inline Vec load_e4m3(const uint8_t* p) {
       kAll, _mm256_and_si256(_mm256_slli_epi16(wide, 7), _mm256_set1_epi16(~0x4000)));
 }
 
-inline void load_e4m3_pair(const uint8_t* p, Vec& first, Vec& second) {
-  first = load_e4m3(p);
-  second = load_e4m3(p + kLanes);
-}
-
 inline void store_f16(uint16_t* p, Vec v) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
                       _mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT));
 }
 
 inline Bytes load_bytes(const void* p) { return _mm512_loadu_si512(p); }
-inline Bytes low_nibbles(Bytes b) { return _mm512_and_si512(b, _mm512_set1_epi8(0xF)); }
-inline Bytes high_nibbles(Bytes b) { return low_nibbles(_mm512_srli_epi16(b, 4)); }
+inline Bytes mask_bytes(Bytes b, uint8_t mask) { return _mm512_and_si512(b, _mm512_set1_epi8(mask)); }
+inline Bytes shift_nibbles_down(Bytes b) { return _mm512_srli_epi16(b, 4); }
 inline Bytes look_up(Bytes tables, Bytes indices) { return _mm512_shuffle_epi8(tables, indices); }
 inline Bytes zip_first_halves(Bytes a, Bytes b) { return _mm512_unpacklo_epi8(a, b); }
 inline Bytes zip_second_halves(Bytes a, Bytes b) { return _mm512_unpackhi_epi8(a, b); }
@@ -82,11 +77,13 @@ inline Ints dot(Ints sums, Bytes weights, const int8_t* four) {
   int32_t word;
   __builtin_memcpy(&word, four, sizeof word);
 #ifdef SAMEBIT_DOT
-  return _mm512_dpbusd_epi32(sums, weights, splat_int(word));
+  sums = _mm512_dpbusd_epi32(sums, weights, splat_int(word));
 #else
   const __m512i pairs = _mm512_maddubs_epi16(weights, splat_int(word));
-  return _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  sums = _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 #endif
+  asm volatile("" : "+v"(sums));  // or GCC does a tile's products first, and spills their sums
+  return sums;
 }
 
 }  // namespace samebit::SAMEBIT_ISA

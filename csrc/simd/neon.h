@@ -65,11 +65,6 @@ inline Vec load_e4m3(const uint8_t* p) {
   return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
 }
 
-inline void load_e4m3_pair(const uint8_t* p, Vec& first, Vec& second) {
-  first = load_e4m3(p);
-  second = load_e4m3(p + kLanes);
-}
-
 inline void store_f16(uint16_t* p, Vec v) {
   vst1q_u16(p, vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(v.lo), v.hi)));
 }
@@ -78,11 +73,11 @@ inline Bytes load_bytes(const void* p) {
   return {vld1q_u8(static_cast<const uint8_t*>(p)), vld1q_u8(static_cast<const uint8_t*>(p) + 16)};
 }
 
-inline Bytes low_nibbles(Bytes b) {
-  return {vandq_u8(b.lo, vdupq_n_u8(0xF)), vandq_u8(b.hi, vdupq_n_u8(0xF))};
+inline Bytes mask_bytes(Bytes b, uint8_t mask) {
+  return {vandq_u8(b.lo, vdupq_n_u8(mask)), vandq_u8(b.hi, vdupq_n_u8(mask))};
 }
 
-inline Bytes high_nibbles(Bytes b) { return {vshrq_n_u8(b.lo, 4), vshrq_n_u8(b.hi, 4)}; }
+inline Bytes shift_nibbles_down(Bytes b) { return {vshrq_n_u8(b.lo, 4), vshrq_n_u8(b.hi, 4)}; }
 
 inline Bytes look_up(Bytes tables, Bytes indices) {
   return {vqtbl1q_u8(tables.lo, indices.lo), vqtbl1q_u8(tables.hi, indices.hi)};

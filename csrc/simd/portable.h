@@ -111,11 +111,6 @@ inline Vec load_e4m3(const uint8_t* p) {
   return load_f16(halves);
 }
 
-inline void load_e4m3_pair(const uint8_t* p, Vec& first, Vec& second) {
-  first = load_e4m3(p);
-  second = load_e4m3(p + kLanes);
-}
-
 // Narrows to float16, to nearest even. The values are finite and within float16's range.
 inline void store_f16(uint16_t* p, const Vec& v) {
   for (int i = 0; i < kLanes; ++i) {
@@ -139,11 +134,13 @@ template <class Byte>
 inline Bytes load_bytes(const void* p) {
   return each_byte([=](int i) { return static_cast<const uint8_t*>(p)[i]; });
 }
-inline Bytes low_nibbles(const Bytes& b) {
-  return each_byte([&](int i) { return b.byte[i] & 0xF; });
+inline Bytes mask_bytes(const Bytes& b, uint8_t mask) {
+  return each_byte([&](int i) { return b.byte[i] & mask; });
 }
-inline Bytes high_nibbles(const Bytes& b) {
-  return each_byte([&](int i) { return b.byte[i] >> 4; });
+
+// Each byte's high four bits become its low four. What takes their place is not defined.
+inline Bytes shift_nibbles_down(const Bytes& b) {
+  return each_byte([&](int i) { return b.byte[i] >> 4 | 0xA0; });
 }
 
 // These three work on each piece of 16 bytes by itself. Indices are below 16.
