@@ -22,8 +22,8 @@ void Adapter::apply(const Device::Turn& turn, const Matrix& base, Rows x, float*
   const Projection down{&update.a->packed_for(turn.kernels), nullptr,
                         delta + size_t(x.count) * outputs};
   const Projection up{&update.b->packed_for(turn.kernels), nullptr, delta};
-  turn.kernels.linear(turn.pool, x, &down, 1);
-  turn.kernels.linear(turn.pool, {down.out, x.count, rank}, &up, 1);
+  turn.linear(x, &down, 1);
+  turn.linear({down.out, x.count, rank}, &up, 1);
   turn.kernels.add(turn.pool, {out, x.count, outputs}, delta, static_cast<float>(update.scale),
                    out);
 }

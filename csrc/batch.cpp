@@ -58,6 +58,19 @@ Batch::Batch(const std::vector<ChunkInput>& inputs, int block_size, int width) {
   row_finite.assign(token_ids.size(), true);
 }
 
+void Batch::narrow() {
+  const auto kept_before = [&](int row) {
+    return static_cast<int>(std::lower_bound(kept.begin(), kept.end(), row) - kept.begin());
+  };
+  for (AdaptedRows& rows : adapted) {
+    const int first = kept_before(rows.first);
+    rows = {first, kept_before(rows.first + rows.count) - first, rows.adapter};
+  }
+  std::erase_if(adapted, [](const AdaptedRows& rows) { return rows.count == 0; });
+  for (size_t i = 0; i < kept.size(); ++i) token_ids[i] = token_ids[kept[i]];
+  token_ids.resize(kept.size());
+}
+
 void Batch::note_embeddings(const ChunkInput& input, int width) {
   const size_t row_bytes = width * sizeof(float);
   for (const auto& [position, data] : input.embeddings) {

@@ -38,6 +38,10 @@ struct Batch {
 
   int rows() const { return static_cast<int>(token_ids.size()); }
 
+  // Drops all but the `kept` rows, which then count from zero. No attention or RoPE can follow.
+  void narrow();
+
+  std::vector<int> kept;  // ascending
   std::vector<int> token_ids, positions, row_slots;  // [rows]
   std::vector<uint8_t> row_finite;                   // [rows]
   std::vector<ChunkView> chunks;

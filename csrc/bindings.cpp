@@ -75,7 +75,7 @@ std::span<const std::byte> span_of(const nb::bytes& bytes) {
   return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
 }
 
-std::vector<int> run(Program& program, std::vector<PythonChunk> given, int block_size) {
+std::vector<int> run(Program& program, std::vector<PythonChunk> given, int block_size, std::vector<int> kept_rows) {
   std::vector<ChunkInput> chunks;
   for (auto& [start, token_ids, blocks, embeddings, adapter] : given) {
     chunks.push_back(
@@ -84,7 +84,7 @@ std::vector<int> run(Program& program, std::vector<PythonChunk> given, int block
       chunks.back().embeddings.push_back({position, span_of(data)});
   }
   const nb::gil_scoped_release released;
-  return program.run(chunks, block_size);
+  return program.run(chunks, block_size, std::move(kept_rows));
 }
 
 void bind_tensors(nb::module_& module) {
@@ -171,6 +171,7 @@ void bind_program(nb::module_& module) {
       .def("rope", &Program::rope)
       .def("attention", &Program::attention, "queries"_a, "keys"_a, "values"_a, "cache"_a,
            "window"_a.none(), "key_bias"_a.none(), "out"_a)
+      .def("narrow", &Program::narrow)
       .def("run", &run);
 }
 

@@ -11,11 +11,11 @@
 namespace samebit {
 
 // clang-format off
-namespace avx512vnni { extern const KernelSet kKernels; }
+namespace avx512vnni { extern const Linear kLinearInt8; }
 namespace avx512 { extern const KernelSet kKernels; }
-namespace avx2vnni { extern const KernelSet kKernels; }
+namespace avx2vnni { extern const Linear kLinearInt8; }
 namespace avx2 { extern const KernelSet kKernels; }
-namespace neondot { extern const KernelSet kKernels; }
+namespace neondot { extern const Linear kLinearInt8; }
 namespace neon { extern const KernelSet kKernels; }
 namespace portable { extern const KernelSet kKernels; }
 namespace portable16 { extern const KernelSet kKernels; }
@@ -23,33 +23,44 @@ namespace portable16 { extern const KernelSet kKernels; }
 
 namespace {
 
-std::vector<const KernelSet*> supported() {
-  std::vector<const KernelSet*> sets;
+[[maybe_unused]] KernelSet with_dot(KernelSet set, const char* name, Linear linear_int8) {
+  set.name = name;
+  set.linear_int8 = linear_int8;
+  return set;
+}
+
+std::vector<KernelSet> find_supported() {
+  std::vector<KernelSet> sets;
 #if defined(__x86_64__)
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&avx512vnni::kKernels);
-      sets.push_back(&avx512::kKernels);
+      if (__builtin_cpu_supports("avx512vnni")) sets.push_back(with_dot(avx512::kKernels, "avx512vnni", avx512vnni::kLinearInt8));
+      sets.push_back(avx512::kKernels);
     }
     if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI))
-      sets.push_back(&avx2vnni::kKernels);
-    sets.push_back(&avx2::kKernels);
+      sets.push_back(with_dot(avx2::kKernels, "avx2vnni", avx2vnni::kLinearInt8));
+    sets.push_back(avx2::kKernels);
   }
 #elif defined(__aarch64__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&neondot::kKernels);
-  sets.push_back(&neon::kKernels);
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(with_dot(neon::kKernels, "neondot", neondot::kLinearInt8));
+  sets.push_back(neon::kKernels);
 #endif
-  sets.push_back(&portable::kKernels);
-  sets.push_back(&portable16::kKernels);
+  sets.push_back(portable::kKernels);
+  sets.push_back(portable16::kKernels);
+  return sets;
+}
+
+const std::vector<KernelSet>& supported() {
+  static const std::vector<KernelSet> sets = find_supported();
   return sets;
 }
 
 const KernelSet& find_kernel_set(const std::string& name) {
-  for (const KernelSet* set : supported()) {
-    if (name == set->name) return *set;
+  for (const KernelSet& set : supported()) {
+    if (name == set.name) return set;
   }
   throw std::invalid_argument("this CPU cannot run the kernel set " + name);
 }
@@ -63,7 +74,7 @@ int checked_threads(int threads) {
 
 std::vector<std::string> supported_kernel_sets() {
   std::vector<std::string> names;
-  for (const KernelSet* set : supported()) names.emplace_back(set->name);
+  for (const KernelSet& set : supported()) names.emplace_back(set.name);
   return names;
 }
 

@@ -28,6 +28,11 @@ class Device {
           workspace(device.workspace_),
           lock_(device.mutex_) {}
 
+    void linear(Rows x, const Projection* projections, int count) const {
+      const bool is_int8 = projections->weight->type == WeightType::kInt8;
+      (is_int8 ? kernels.linear_int8 : kernels.linear_floats)(pool, x, projections, count);
+    }
+
     const KernelSet& kernels;
     ThreadPool& pool;
     Pages& workspace;  // for what lives through several kernels of one op

@@ -116,6 +116,8 @@ struct NoiseKey {
   uint32_t position;
 };
 
+using Linear = void (*)(ThreadPool&, Rows x, const Projection* projections, int count);
+
 struct KernelSet {
   const char* name;
   int panel_width;
@@ -130,7 +132,7 @@ struct KernelSet {
   // Codes one segment of a bfloat16 or FP8 panel, and says whether it fitted.
   bool (*code_segment)(WeightType, const std::byte* plain, int depth, std::byte* coded);
   void (*embed)(ThreadPool&, const PackedMatrix& table, const int* token_ids, Rows out);
-  void (*linear)(ThreadPool&, Rows x, const Projection* projections, int count);
+  Linear linear_floats, linear_int8;
   void (*rms_norm)(ThreadPool&, Rows x, const float* weight, float epsilon, float* out);
   // out = fma(scale, b, a). `out` may be `a`.
   void (*add)(ThreadPool&, Rows a, const float* b, float scale, float* out);

@@ -48,7 +48,7 @@ void Program::linear(BufferPtr x, std::vector<MatrixPtr> weights, std::vector<Bi
   }
   ops_.push_back([x, projections, weights, owners = std::pair(kept_biases, outs)](const Turn& turn,
                                                                                   Batch& batch) {
-    turn.kernels.linear(turn.pool, x->rows(batch.rows()), projections.data(),
+    turn.linear(x->rows(batch.rows()), projections.data(),
                         static_cast<int>(projections.size()));
     for (const auto& [first, count, adapter] : batch.adapted) {
       const Rows rows{x->data() + size_t(first) * x->width, count, x->width};
@@ -139,18 +139,37 @@ void Program::attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
   });
 }
 
-std::vector<int> Program::run(const std::vector<ChunkInput>& chunks, int block_size) {
+void Program::narrow(std::vector<BufferPtr> live) {
+  for (const BufferPtr& buffer : live) require(buffer && buffer->capacity >= capacity_, "a buffer is missing or too small");
+  ops_.push_back([=](const Turn&, Batch& batch) {
+    for (const BufferPtr& buffer : live) {
+      const size_t width = buffer->width;
+      for (size_t i = 0; i < batch.kept.size(); ++i) {
+        if (const size_t row = batch.kept[i]; row != i)
+          std::copy_n(buffer->data() + row * width, width, buffer->data() + i * width);
+      }
+    }
+    batch.narrow();
+  });
+}
+
+std::vector<int> Program::run(const std::vector<ChunkInput>& chunks, int block_size, std::vector<int> kept_rows) {
   Batch batch(chunks, block_size, input_width_);
   require(batch.rows() <= capacity_, "the batch has more rows than the program");
   require(batch.highest_slot < slots_, "a block lies outside the cache");
   for (const int id : batch.token_ids)
     require(id >= 0 && id < vocabulary_, "a token id is outside the vocabulary");
+  for (int previous = -1; const int row : kept_rows) {
+    require(row > previous && row < batch.rows(), "the kept rows must ascend within the batch");
+    previous = row;
+  }
+  batch.kept = std::move(kept_rows);
 
   const Turn turn(*device_);
-  for (const auto& op : ops_) op(turn, batch);
+  for (auto op = ops_.begin(); op != ops_.end() && batch.rows() > 0; ++op) (*op)(turn, batch);
 
   std::vector<int> broken;
-  for (int row = 0; row < batch.rows(); ++row) {
+  for (int row = 0; row < static_cast<int>(batch.row_finite.size()); ++row) {
     if (!batch.row_finite[row]) broken.push_back(row);
   }
   return broken;

@@ -36,9 +36,11 @@ class Program {
   void attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
                  std::shared_ptr<KVLayer> cache, std::optional<int> window, RotatedBias key_bias,
                  BufferPtr out);
+  // From here on only the kept rows are computed. `live` are the buffers that later ops read.
+  void narrow(std::vector<BufferPtr> live);
 
   // Returns the rows whose keys or values were not finite.
-  std::vector<int> run(const std::vector<ChunkInput>& chunks, int block_size);
+  std::vector<int> run(const std::vector<ChunkInput>& chunks, int block_size, std::vector<int> kept_rows);
 
  private:
   using Turn = Device::Turn;

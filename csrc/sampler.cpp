@@ -276,7 +276,7 @@ std::vector<std::optional<Pick>> pick_tokens(Device& device, const Matrix& head,
                   inputs + size_t(i) * width);
     }
     const Projection projection{&weight, nullptr, logits};
-    turn.kernels.linear(turn.pool, {inputs, rows, width}, &projection, 1);
+    turn.linear({inputs, rows, width}, &projection, 1);
     turn.pool.run(rows, RowSampler::scratch_bytes(vocabulary), [&](int i, std::byte* scratch) {
       RowSampler sampler(turn.kernels, vocabulary, scratch);
       std::optional<Pick>& pick = picks[first + i];

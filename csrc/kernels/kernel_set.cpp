@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, into the namespace that SAMEBIT_ISA names.
 #include "kernels/attention.h"
 #include "kernels/embed.h"
+#include "kernels/float_tiles.h"
+#include "kernels/int8_tiles.h"
 #include "kernels/linear.h"
 #include "kernels/peaks.h"
 #include "kernels/rowwise.h"
@@ -20,7 +22,8 @@ extern const KernelSet kKernels{
     .coded_block_bytes = coded_block_bytes,
     .code_segment = code_segment,
     .embed = embed,
-    .linear = linear,
+    .linear_floats = multiply<FloatTiles>,
+    .linear_int8 = multiply<Int8Tiles>,
     .rms_norm = rms_norm,
     .add = add,
     .swiglu = swiglu,

@@ -1,8 +1,7 @@
 // out = x W^T + bias: how a product is shared among threads. The tiles hold its arithmetic.
 #pragma once
 
-#include "kernels/float_tiles.h"
-#include "kernels/int8_tiles.h"
+#include "kernels/linear_task.h"
 
 namespace samebit::SAMEBIT_ISA {
 
@@ -31,6 +30,7 @@ inline void write_outputs(const LinearTask& task, const Projection& projection,
   const int count = min(task.panels * kPanelWidth, outputs - first);
   for (int row = 0; row < task.rows; ++row) {
     float* out = projection.out + size_t(task.first_row + row) * outputs + first;
+    if (row + 4 < task.rows) prefetch(out + 4 * size_t(outputs), count * sizeof(float));
     for (int i = 0; i < count; i += kLanes) {
       Vec total = load(scratch.totals[i / kPanelWidth][row] + i % kPanelWidth);
       if (projection.bias) total = total + load_first(projection.bias + first + i, count - i);
@@ -73,11 +73,6 @@ void multiply(ThreadPool& pool, Rows x, const Projection* projections, int count
       write_outputs(task, projections[i], scratch);
     }
   });
-}
-
-inline void linear(ThreadPool& pool, Rows x, const Projection* projections, int count) {
-  const bool is_int8 = projections[0].weight->type == WeightType::kInt8;
-  (is_int8 ? multiply<Int8Tiles> : multiply<FloatTiles>)(pool, x, projections, count);
 }
 
 }  // namespace samebit::SAMEBIT_ISA

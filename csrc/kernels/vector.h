@@ -7,8 +7,12 @@
 
 #include "kernel_set.h"
 
-#define SAMEBIT_UNROLL _Pragma("GCC unroll 32")
 #define SAMEBIT_NO_UNROLL _Pragma("GCC unroll 1")
+#ifdef SAMEBIT_LANES  // portable vectors are not in registers, so unrolling would only slow the build
+#define SAMEBIT_UNROLL SAMEBIT_NO_UNROLL
+#else
+#define SAMEBIT_UNROLL _Pragma("GCC unroll 32")
+#endif
 #define SAMEBIT_UNROLL_TWICE _Pragma("GCC unroll 2")
 #define SAMEBIT_INLINE __attribute__((always_inline))
 

@@ -1,5 +1,6 @@
 from samebit.sampling.draw import Pick
-from samebit.scheduler.scheduler import Scheduler, SchedulerLimits
+from samebit.scheduler.budget import SchedulerLimits
+from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.tables import BlockTables
 from samebit.step import ChunkResult, StepResult
 from tests.support.simulator import make_sequence

@@ -162,5 +162,10 @@ class Backend(Protocol):
 
     def kv_layer(self, shape: KVShape, kv_format: KVFormat, slots: int) -> KVLayer: ...
 
-    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Forward:
-        """`forward` must make the same calls for every batch: it may be called only once."""
+    def compile(
+        self, forward: Callable[[Ops], Tensor], max_rows: int, *, queried_only: bool = False
+    ) -> Forward:
+        """`forward` must make the same calls for every batch: it may be called only once.
+
+        With `queried_only` it must attend, and only the rows that its chunks query have an output.
+        """

@@ -27,6 +27,11 @@ class ModelCosts(BaseModel):
             attention_channels=len(decoder.layers) * config.num_attention_heads * config.head_dim,
         )
 
+    @property
+    def attention_depth(self) -> float:
+        """Where attention takes as long as the weights do, at two thirds of their speed."""
+        return self.layer_weights / (2 * self.attention_channels) * 2 / 3
+
     def flops(self, start: int, end: int, sampled: int = 0) -> int:
         """For the positions from `start` to `end`, each of which sees all those before it."""
         visible = (end * (end + 1) - start * (start + 1)) // 2

@@ -26,7 +26,8 @@ from samebit.loading.lora import load_adapter
 from samebit.loading.model import open_decoder
 from samebit.loading.settings import ModelSettings, read_settings, validated
 from samebit.runner.runner import Runner, RunnerShape, kv_block_bytes
-from samebit.scheduler.scheduler import Scheduler, SchedulerLimits
+from samebit.scheduler.budget import SchedulerLimits
+from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.tables import BlockTables
 from samebit.speculation.config import SpeculativeConfig
 from samebit.speculation.setup import Target, prepare_speculator
@@ -93,7 +94,7 @@ def build_engine(given: EngineArgs) -> tuple[Admission, Engine]:
     )
     engine = Engine(
         model,
-        Scheduler(SchedulerLimits(args.max_num_seqs, max_rows), tables),
+        Scheduler(SchedulerLimits(args.max_num_seqs, max_rows, costs.attention_depth), tables),
         Runner(decoder, backend, shape, swaps=pages > 0),
         drafter.finish(shape, model.vocab_size, readers) if drafter else None,
     )

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 from samebit.sampling.draw import Draw, Pick
+from samebit.scheduler.budget import SchedulerLimits, StepBudget
 from samebit.scheduler.sequence import Finish, Sequence
 from samebit.scheduler.tables import BlockTables
 from samebit.step import Chunk, ChunkResult, StepPlan, StepResult
@@ -14,11 +15,6 @@ from samebit.step import Chunk, ChunkResult, StepPlan, StepResult
 # Given the most drafts that each decoding sequence could use, and the rows that the step has
 # anyway, guesses their next tokens. Nothing it returns can change an answer.
 Propose: TypeAlias = Callable[[Mapping[Sequence, int], int], Mapping[Sequence, list[int]]]
-
-
-class SchedulerLimits(NamedTuple):
-    max_sequences: int
-    max_step_tokens: int
 
 
 @dataclass
@@ -81,13 +77,13 @@ class Scheduler:
         preemptions = self.counts.preemptions
         for sequence in list(self.running.values()):
             self._make_room(sequence)
+        running = self.running.values()
+        streaming = any(s.output_ids and s.known - s.computed == 1 for s in running)
+        budget = StepBudget(self.limits, streaming=streaming)
+        ends = {sequence: budget.take(sequence) for sequence in running}
         if self.waiting and self.counts.preemptions == preemptions:
-            self._admit()
-        ends, budget = {}, self.limits.max_step_tokens
-        for sequence in self.running.values():
-            ends[sequence] = min(sequence.known, sequence.computed + budget)
-            budget -= ends[sequence] - sequence.computed
-        drafts = self._draft(propose, budget) if propose else {}
+            ends |= self._admit(budget)
+        drafts = self._draft(propose, budget.tokens) if propose else {}
         chunks = (sequence.chunk(end, drafts.get(sequence, ())) for sequence, end in ends.items())
         return StepPlan(tuple(chunks), self.tables.swap.spills)
 
@@ -104,7 +100,7 @@ class Scheduler:
 
     def check_invariants(self) -> None:
         self.tables.check_invariants(self.running.values())
-        assert len(self.running) <= min(self.limits)
+        assert len(self.running) <= min(self.limits.max_sequences, self.limits.max_step_tokens)
         assert not any(sequence.blocks or sequence.computed for sequence in self.waiting.values())
 
     def _make_room(self, sequence: Sequence) -> None:
@@ -119,19 +115,20 @@ class Scheduler:
         self.waiting[sequence.id] = sequence
         self.waiting.move_to_end(sequence.id, last=False)
 
-    def _admit(self) -> None:
-        running, tables = self.running.values(), self.tables
-        budget = self.limits.max_step_tokens - sum(s.known - s.computed for s in running)
+    def _admit(self, budget: StepBudget) -> dict[Sequence, int]:
+        """Returns the position that each newcomer gets to in this step."""
+        running, tables, ends = self.running.values(), self.tables, {}
         under_way = {key for sequence in running for key in tables.unwritten_keys(sequence)}
-        places = self.limits.max_sequences - len(running)
-        for sequence in list(islice(self.waiting.values(), places)):
-            if budget > 0 and tables.should_wait(sequence, under_way):
+        for sequence in islice(self.waiting.values(), self.limits.max_sequences - len(running)):
+            if budget.is_open and tables.should_wait(sequence, under_way):
                 continue  # it keeps its place
-            if budget <= 0 or not tables.attach(sequence):
+            if not (budget.is_open and tables.attach(sequence)):
                 break
-            budget -= sequence.known - sequence.computed
+            ends[sequence] = budget.take(sequence)
             under_way.update(tables.unwritten_keys(sequence))
+        for sequence in ends:
             self.running[sequence.id] = self.waiting.pop(sequence.id)
+        return ends
 
     def _draft(self, propose: Propose, budget: int) -> dict[Sequence, list[int]]:
         """Drafts take spare rows and spare blocks, and never preempt anyone."""

@@ -53,20 +53,31 @@ class CpuBackend:
     def kv_layer(self, shape: KVShape, kv_format: KVFormat, slots: int) -> _native.KVLayer:
         return _native.KVLayer(_native.CacheType[kv_format], slots, *shape)
 
-    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> "CpuForward":
-        recorder = Recorder()
-        program = _native.Program(self.device, max_rows)
-        output = recorder.emit(program, forward(recorder), max_rows)
-        return CpuForward(self.device, program, output)
+    def compile(
+        self, forward: Callable[[Ops], Tensor], max_rows: int, *, queried_only: bool = False
+    ) -> "CpuForward":
+        recorder, program = Recorder(), _native.Program(self.device, max_rows)
+        result = forward(recorder)
+        if queried_only:
+            recorder.narrow_after_attention(result)
+        output = recorder.emit(program, result, max_rows)
+        return CpuForward(self.device, program, output, queried_only=queried_only)
 
 
 class CpuForward:
     def __init__(
-        self, device: _native.Device, program: _native.Program, output: _native.Buffer
+        self,
+        device: _native.Device,
+        program: _native.Program,
+        output: _native.Buffer,
+        *,
+        queried_only: bool,
     ) -> None:
         self._device = device
         self._program = program
         self._output = output
+        self._queried_only = queried_only
+        self._places: dict[int, int] = {}  # in the output, of the batch's rows that reached it
 
     def run(
         self, chunks: Sequence[Chunk], block_size: int, adapters: Mapping[str, CpuAdapter]
@@ -81,14 +92,23 @@ class CpuForward:
             )
             for chunk in chunks
         ]
-        return self._program.run(inputs, block_size)
+        kept: list[int] = []
+        first = 0
+        for chunk in chunks:
+            count = len(chunk.input.token_ids)
+            rows = sorted({q.row for q in chunk.queries}) if self._queried_only else range(count)
+            kept += [first + row for row in rows]
+            first += count
+        self._places = {row: place for place, row in enumerate(kept)}
+        return self._program.run(inputs, block_size, kept)
 
     def pick(self, head: Matrix, queries: Sequence[Query]) -> Sequence[Pick | None]:
-        picks = self._device.pick(native_matrix(head), self._output, queries)
+        placed = [(self._places[row], token, top_count) for row, token, top_count in queries]
+        picks = self._device.pick(native_matrix(head), self._output, placed)
         return [_plain(pick, query) for pick, query in zip(picks, queries, strict=True)]
 
     def output(self, rows: Sequence[int]) -> Floats:
-        return self._output.view()[list(rows)]
+        return self._output.view()[[self._places[row] for row in rows]]
 
 
 def _plain(pick: _native.Pick | None, query: Query) -> Pick | None:

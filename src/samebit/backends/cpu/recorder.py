@@ -76,6 +76,15 @@ class Recorder:
         arguments = (queries, keys, values, cache, window, bias)
         return self._note(queries.width, _native.Program.attention, *arguments)
 
+    def narrow_after_attention(self, result: Value) -> None:
+        """Past the last attention no row depends on another, so the unwanted ones can be dropped."""
+        methods = [op.method for op in self._ops]
+        cut = len(methods) - methods[::-1].index(_native.Program.attention)
+        made = {value for op in self._ops[:cut] for value in op.outputs}
+        read = [value for op in self._ops[cut:] for value in _values_in(op.arguments)]
+        live = [value for value in dict.fromkeys([*read, result]) if value in made]
+        self._ops.insert(cut, _Op(_native.Program.narrow, (live,), ()))
+
     def emit(self, program: _native.Program, result: Value, max_rows: int) -> _native.Buffer:
         """Adds the ops to `program`, and returns the buffer that will hold `result`.
 
