@@ -109,6 +109,9 @@ struct AttentionArgs {
   uint8_t* row_finite;       // [rows], cleared where a key or value is not finite
 };
 
+// top_p adds up integer masses, in units of one over this, so the order of its sums cannot matter.
+constexpr float kMassUnit = 0x1p40f;
+
 // What the sampler's noise depends on, beside the token id.
 struct NoiseKey {
   uint64_t seed;
@@ -148,6 +151,8 @@ struct KernelSet {
   // scores = (logits - peak) / temperature, and weights = exp(scores).
   void (*temper)(const float* logits, int count, float peak, float temperature, float* scores,
                  float* weights);
+  int64_t (*total_mass)(const float* weights, int count);
+  int (*count_above)(const float* x, int count, float bar);
   void (*random_bits)(NoiseKey key, const uint32_t* token_ids, int count, uint64_t* out);
 
   // What the hardware can do, for benchmarks. Each returns a value only so that its work is kept.

@@ -5,6 +5,7 @@
 #include <cfloat>
 #include <numeric>
 #include <span>
+#include <utility>
 
 #include "require.h"
 #include "scalar_math.h"
@@ -14,9 +15,9 @@ namespace {
 
 // Logits are made for this many rows at a time: scoring a long prompt must not take gigabytes.
 constexpr int kRowsAtOnce = 96;
-// top_p adds up integer masses, so the order of its sums cannot matter.
-constexpr float kMassUnit = 0x1p40f;
 constexpr int kLargestVocabulary = 1 << 22;  // the total mass must fit in 63 bits
+// A search passes over this many tokens at once where none of them could count.
+constexpr int kBlock = 128;
 constexpr float kMasked = -INFINITY;
 
 // A token's place in the ranking as one integer: higher logits first, then lower ids.
@@ -58,6 +59,10 @@ class RowSampler {
   }
 
  private:
+  float peak_of_block(const float* x, int first) const {
+    return kernels_.maximum(x + first, std::min(kBlock, size_ - first));
+  }
+
   void score(const float* logits, Pick& pick) {
     const float peak = kernels_.maximum(logits, size_);
     const auto log_total = static_cast<float>(fixed_log(kernels_.sum_exp(logits, size_, peak)));
@@ -66,9 +71,9 @@ class RowSampler {
     };
     const float own = logits[pick.token_id];
     pick.logprob = logprob(pick.token_id);
-    pick.rank = 1;
-    for (int id = 0; id < pick.token_id; ++id) pick.rank += logits[id] >= own;
-    for (int id = pick.token_id; id < size_; ++id) pick.rank += logits[id] > own;
+    const int id = pick.token_id;  // its equals rank above it only if their ids are lower
+    pick.rank = 1 + kernels_.count_above(logits, id, std::nextafter(own, kMasked)) +
+                kernels_.count_above(logits + id, size_ - id, own);
     if (pick.top.empty()) return;
     const std::span<Place> top =
         best(logits, static_cast<int>(pick.top.size()), [](int) { return true; });
@@ -119,8 +124,11 @@ class RowSampler {
     const float peak = kernels_.maximum(logits, size_);
     if (peak == kMasked) return std::nullopt;
     const auto temperature = static_cast<float>(draw.temperature);
-    if (temperature == 0.0f)
-      return static_cast<int>(std::find(logits, logits + size_, peak) - logits);
+    if (temperature == 0.0f) {
+      int first = 0;
+      while (peak_of_block(logits, first) < peak) first += kBlock;
+      return static_cast<int>(std::find(logits + first, logits + size_, peak) - logits);
+    }
     kernels_.temper(logits, size_, peak, temperature, scores_, weights_);
     return gumbel_arg_max(filter(logits, draw), draw.noise);
   }
@@ -129,8 +137,10 @@ class RowSampler {
   std::span<const uint32_t> filter(const float* logits, const Draw& draw) {
     const auto min_p = static_cast<float>(draw.min_p);
     const auto passes = [&](int id) { return logits[id] != kMasked && weights_[id] >= min_p; };
+    const bool has_top_k = draw.top_k && *draw.top_k < size_;
+    if (!has_top_k && min_p == 0.0f && draw.top_p < 1.0) return nucleus_of_all(logits, draw.top_p);
     size_t count = 0;
-    if (draw.top_k && *draw.top_k < size_) {
+    if (has_top_k) {
       for (const Place place : best(logits, *draw.top_k, passes)) ids_[count++] = id_at(place);
     } else {
       for (int id = 0; id < size_; ++id) {
@@ -138,8 +148,8 @@ class RowSampler {
         count += passes(id);
       }
     }
-    if (draw.top_p < 1.0) count = keep_nucleus(logits, count, draw.top_p);
-    return {ids_, count};
+    if (draw.top_p >= 1.0) return {ids_, count};
+    return nucleus(logits, count, mass_needed(mass_of(count), draw.top_p));
   }
 
   // The `count` first in the ranking among the tokens that pass, unsorted, in one pass.
@@ -153,11 +163,14 @@ class RowSampler {
       held = count;
       bar = logits[id_at(places_[count - 1])];
     };
-    for (int id = 0; id < size_; ++id) {
-      if (logits[id] <= bar || !passes(id)) [[likely]]
-        continue;
-      if (held == capacity) trim();
-      places_[held++] = place_of(logits[id], id);
+    for (int first = 0; first < size_; first += kBlock) {
+      if (peak_of_block(logits, first) <= bar) continue;
+      for (int id = first; id < std::min(size_, first + kBlock); ++id) {
+        if (logits[id] <= bar || !passes(id)) [[likely]]
+          continue;
+        if (held == capacity) trim();
+        places_[held++] = place_of(logits[id], id);
+      }
     }
     if (held > count) trim();
     return {places_, size_t(held)};
@@ -165,22 +178,50 @@ class RowSampler {
 
   int64_t mass(uint32_t id) const { return static_cast<int64_t>(weights_[id] * kMassUnit); }
 
-  // Keeps the shortest start of the ranking that holds `top_p` of the mass of ids_[0, count).
-  size_t keep_nucleus(const float* logits, size_t count, double top_p) {
-    int64_t total = 0;
-    for (size_t i = 0; i < count; ++i) total += mass(ids_[i]);
-    int64_t needed = std::clamp<int64_t>(
-        static_cast<int64_t>(std::ceil(top_p * static_cast<double>(total))), 1, total);
+  int64_t mass_of(size_t count) const {
+    return std::accumulate(ids_, ids_ + count, int64_t{0},
+                           [&](int64_t sum, uint32_t id) { return sum + mass(id); });
+  }
 
-    // Tokens so light that all of them together could be spared cannot be in the nucleus. The
-    // margin of 0.01 dwarfs the rounding of exp and log.
-    const double spare =
-        static_cast<double>(total - needed) / static_cast<double>(count) / kMassUnit;
-    const double bar = spare > 0.0 ? fixed_log(spare) - 0.01 : kMasked;
-    Place* end = places_;
-    for (size_t i = 0; i < count; ++i) {
-      if (scores_[ids_[i]] >= bar) *end++ = place_of(logits[ids_[i]], ids_[i]);
+  static int64_t mass_needed(int64_t total, double top_p) {
+    const double share = std::ceil(top_p * static_cast<double>(total));
+    return std::clamp<int64_t>(static_cast<int64_t>(share), 1, total);
+  }
+
+  // Tokens so light that all `count` together could be spared cannot be in the nucleus. This is the
+  // score that they lie below, with a margin that dwarfs the rounding of exp and log.
+  static float nucleus_bar(int64_t spare, size_t count) {
+    const double each = static_cast<double>(spare) / static_cast<double>(count) / kMassUnit;
+    return each > 0.0 ? static_cast<float>(fixed_log(each) - 0.01) : kMasked;
+  }
+
+  // Masked tokens have no mass, so they can neither change the nucleus nor join it.
+  std::span<const uint32_t> nucleus_of_all(const float* logits, double top_p) {
+    const int64_t total = kernels_.total_mass(weights_, size_), needed = mass_needed(total, top_p);
+    const float bar = nucleus_bar(total - needed, size_);
+    size_t count = 0;
+    for (int id = 0; id < size_; ++id) {
+      ids_[count] = id;
+      count += scores_[id] >= bar;
     }
+    return nucleus(logits, count, needed);
+  }
+
+  // The shortest start of the ranking of ids_[0, count) that holds the `needed` mass.
+  std::span<const uint32_t> nucleus(const float* logits, size_t count, int64_t needed) {
+    // Each round drops light tokens, which raises the bar for the next. It is far cheaper than
+    // selection for as long as it drops many.
+    for (size_t before = SIZE_MAX; count < before - before / 8;) {
+      const float bar = nucleus_bar(mass_of(count) - needed, count);
+      before = std::exchange(count, 0);
+      for (size_t i = 0; i < before; ++i) {
+        const uint32_t id = ids_[count] = ids_[i];
+        count += scores_[id] >= bar;
+      }
+      if (count == before) break;
+    }
+    Place* end = std::transform(ids_, ids_ + count, places_,
+                                [&](uint32_t id) { return place_of(logits[id], id); });
     // Bisect by selection. All before `begin` are in, and the last one in lies in [begin, end).
     for (Place* begin = places_; end - begin > 1;) {
       Place* middle = begin + (end - begin) / 2;
@@ -195,7 +236,7 @@ class RowSampler {
         begin = middle;
       }
     }
-    return std::transform(places_, end, ids_, id_at) - ids_;
+    return {ids_, std::transform(places_, end, ids_, id_at)};
   }
 
   int gumbel_arg_max(std::span<const uint32_t> ids, NoiseKey noise) {

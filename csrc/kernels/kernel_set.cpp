@@ -33,6 +33,8 @@ extern const KernelSet kKernels{
     .maximum = maximum,
     .sum_exp = sum_exp,
     .temper = temper,
+    .total_mass = total_mass,
+    .count_above = count_above,
     .random_bits = random_bits,
     .read_memory = read_memory,
     .multiply_add = multiply_add,

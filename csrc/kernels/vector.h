@@ -166,10 +166,14 @@ SAMEBIT_INLINE inline float lane_sum(int count, const Terms& terms) {
 
 // The largest of `count` values. Adding zero settles the sign of a zero.
 inline float maximum(const float* x, int count) {
-  Vec best = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes)
-    best = max(best, load_first(x + i, count - i, -kInfinity));
-  return max_lane(best) + 0.0f;
+  Vec even = splat(-kInfinity), odd = even;
+  int i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    even = max(even, load(x + i));
+    odd = max(odd, load(x + i + kLanes));
+  }
+  for (; i < count; i += kLanes) even = max(even, load_first(x + i, count - i, -kInfinity));
+  return max_lane(max(even, odd)) + 0.0f;
 }
 
 inline bool all_finite(const float* x, int count) {

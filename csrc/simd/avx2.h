@@ -80,4 +80,8 @@ inline Ints dot(Ints sums, Bytes weights, const int8_t* four) {
   return sums;
 }
 
+using Longs [[gnu::vector_size(32)]] = uint64_t;
+
+inline Longs times_low_half(Longs a, uint32_t b) { return Longs(_mm256_mul_epu32(__m256i(a), _mm256_set1_epi64x(b))); }
+
 }  // namespace samebit::SAMEBIT_ISA

@@ -86,4 +86,8 @@ inline Ints dot(Ints sums, Bytes weights, const int8_t* four) {
   return sums;
 }
 
+using Longs [[gnu::vector_size(64)]] = uint64_t;
+
+inline Longs times_low_half(Longs a, uint32_t b) { return Longs(_mm512_maskz_mul_epu32(0xFF, __m512i(a), _mm512_set1_epi64(b))); }
+
 }  // namespace samebit::SAMEBIT_ISA

@@ -117,4 +117,8 @@ inline Ints dot(Ints sums, Bytes weights, const int8_t* four) {
           half(sums.hi, vreinterpretq_s8_u8(weights.hi))};
 }
 
+using Longs = uint64x2_t;
+
+inline Longs times_low_half(Longs a, uint32_t b) { return vmull_n_u32(vmovn_u64(a), b); }
+
 }  // namespace samebit::SAMEBIT_ISA

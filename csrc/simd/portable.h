@@ -180,4 +180,9 @@ inline Vec to_floats(const Ints& v) {
   return sums;
 }
 
+// Any number of 64-bit lanes, with the operators of a built-in vector.
+using Longs [[gnu::vector_size(16)]] = uint64_t;
+
+inline Longs times_low_half(Longs a, uint32_t b) { return (a & 0xFFFFFFFF) * b; }
+
 }  // namespace samebit::SAMEBIT_ISA
