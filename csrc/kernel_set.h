@@ -54,12 +54,16 @@ struct Projection {
   float* out;         // [rows][outputs]
 };
 
-// One layer of the KV cache is [tile][head] records. A tile is 16 consecutive slots, and a record:
+// One layer of the KV cache is [stripe][head][keys, then values][tile]. A tile is 16 consecutive
+// slots, and holds their scales and then their numbers:
 //
-//   float     key_scales[16], value_scales[16]
-//   Element   keys[head_dim][16]        so that scores vectorise across positions
-//   Element   values[16][value_width]   so that outputs vectorise across channels
+//   keys:    float scales[16]; Element numbers[head_dim][16]      scores vectorise across positions
+//   values:  float scales[16]; Element numbers[16][value_width]   outputs vectorise across channels
+//
+// A stripe is 16 tiles. Within it one head's keys are a stream that the hardware fetches ahead, and
+// yet the cache takes RAM only as it fills.
 constexpr int kTileSlots = 16;
+constexpr int kStripeSlots = 16 * kTileSlots;
 constexpr int kLargestHeadDim = 1024;
 
 struct KVLayout {
@@ -68,7 +72,20 @@ struct KVLayout {
   int heads;
   int head_dim;
   int value_width;  // head_dim, rounded up to whole vectors
-  size_t record_bytes;
+  size_t key_tile_bytes, value_tile_bytes;
+
+  // These are never emitted out of line, where one instruction set's copy might serve all.
+  [[gnu::always_inline]] std::byte* key_tile(size_t head, size_t slot) const {
+    return stripe(head, slot) + slot % kStripeSlots / kTileSlots * key_tile_bytes;
+  }
+  [[gnu::always_inline]] std::byte* value_tile(size_t head, size_t slot) const {
+    return stripe(head, slot) + kStripeSlots / kTileSlots * key_tile_bytes +
+           slot % kStripeSlots / kTileSlots * value_tile_bytes;
+  }
+  [[gnu::always_inline]] std::byte* stripe(size_t head, size_t slot) const {
+    return data + (slot / kStripeSlots * heads + head) * (kStripeSlots / kTileSlots) *
+                      (key_tile_bytes + value_tile_bytes);
+  }
 };
 
 // Consecutive positions of a sequence that lie in consecutive slots of one tile.

@@ -29,13 +29,14 @@ size_t KVLayer::bytes_per_slot(CacheType type, int heads, int head_dim) {
 KVLayer::KVLayer(CacheType type, int slots, int heads, int head_dim) : slots(slots) {
   require(slots > 0 && heads > 0 && head_dim > 0, "a cache needs a positive shape");
   require(head_dim <= kLargestHeadDim, "head_dim is too large");
-  pages_.reserve(round_up(slots, kTileSlots) * bytes_per_slot(type, heads, head_dim));
+  pages_.reserve(round_up(slots, kStripeSlots) * bytes_per_slot(type, heads, head_dim));
   layout_ = {pages_.data(),
              type,
              heads,
              head_dim,
              value_width(head_dim),
-             kTileSlots * bytes_per_slot(type, 1, head_dim)};
+             kTileSlots * (sizeof(float) + head_dim * element_bytes(type)),
+             kTileSlots * (sizeof(float) + value_width(head_dim) * element_bytes(type))};
 }
 
 template <class Copy>
@@ -45,22 +46,26 @@ void KVLayer::each_piece(int first_slot, size_t saved_bytes, const Copy& copy) c
   require(saved_bytes % slot_bytes == 0 && count > 0 && first_slot >= 0 &&
               first_slot % count == 0 && first_slot + count <= size_t(slots),
           "the slots are not a block of the cache");
-  if (count % kTileSlots == 0) return copy(layout_.data + first_slot * slot_bytes, 0, saved_bytes);
   size_t offset = 0;
   const auto next = [&](std::byte* address, size_t bytes) {
     copy(address, offset, bytes);
     offset += bytes;
   };
-  for (size_t slot = first_slot; slot < first_slot + count; ++slot) {
+  const bool whole_tiles = count % kTileSlots == 0;
+  const size_t scales = kTileSlots * sizeof(float), value_bytes = layout_.value_width * element;
+  for (size_t slot = first_slot; slot < first_slot + count; slot += whole_tiles ? kTileSlots : 1) {
     for (int head = 0; head < layout_.heads; ++head) {
-      const size_t lane = slot % kTileSlots, value_bytes = layout_.value_width * element;
-      std::byte* at =
-          layout_.data + (slot / kTileSlots * layout_.heads + head) * layout_.record_bytes;
-      for (int i = 0; i < 2; ++i, at += kTileSlots * sizeof(float))
-        next(at + lane * sizeof(float), sizeof(float));
-      for (int i = 0; i < layout_.head_dim; ++i, at += kTileSlots * element)
-        next(at + lane * element, element);
-      next(at + lane * value_bytes, value_bytes);
+      std::byte *keys = layout_.key_tile(head, slot), *values = layout_.value_tile(head, slot);
+      if (whole_tiles) {
+        next(keys, layout_.key_tile_bytes);
+        next(values, layout_.value_tile_bytes);
+        continue;
+      }
+      const size_t lane = slot % kTileSlots;
+      for (std::byte* tile : {keys, values}) next(tile + lane * sizeof(float), sizeof(float));
+      for (int i = 0; i < layout_.head_dim; ++i)
+        next(keys + scales + (i * kTileSlots + lane) * element, element);
+      next(values + scales + lane * value_bytes, value_bytes);
     }
   }
 }

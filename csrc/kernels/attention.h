@@ -13,6 +13,8 @@ namespace samebit::SAMEBIT_ISA {
 // With fewer groups a thread than this, long contexts are cut into spans that threads share.
 constexpr int kGroupsPerThread = 4;
 constexpr int kLeastSpanSegments = 2;
+// Spans keep all groups' scores at once, and whole groups only one a thread.
+constexpr size_t kMostSharedScores = size_t{1} << 24;
 
 template <class Format>
 class Attention {
@@ -28,7 +30,7 @@ class Attention {
       longest_ = max(longest_, windowed < length ? static_cast<int>(windowed) : length);
     }
     groups_ = parts_ * args.cache.heads;
-    stride_ = Scores::stride_for(longest_);
+    score_floats_ = size_t(most_queries_) * round_up(longest_, kSegment);
     sums_floats_ = size_t(most_queries_) * sums_width(args.cache);
   }
 
@@ -36,7 +38,8 @@ class Attention {
     const int segments = ceil_div(longest_, kSegment);
     const int spans =
         min(segments / kLeastSpanSegments, ceil_div(kGroupsPerThread * pool_.size(), groups_));
-    if (spans <= 1 || pool_.size() == 1 || groups_ % pool_.size() == 0) return run_whole();
+    const bool too_big = groups_ > pool_.size() && groups_ * score_floats_ > kMostSharedScores;
+    if (spans <= 1 || groups_ % pool_.size() == 0 || too_big) return run_whole();
     run_in_spans(segments, spans);
   }
 
@@ -69,12 +72,12 @@ class Attention {
 
   void run_whole() {
     share(0);
-    const size_t bytes = sizeof(Scratch) + (sums_floats_ + most_queries_ * stride_) * sizeof(float);
+    const size_t bytes = sizeof(Scratch) + (sums_floats_ + score_floats_) * sizeof(float);
     pool_.run(groups_, bytes, [&](int index, std::byte* room) {
       Scratch& scratch = *reinterpret_cast<Scratch*>(room);
       float *sums = reinterpret_cast<float*>(room + sizeof(Scratch)), peaks[kGroupQueries];
-      const Scores scores{sums + sums_floats_, stride_};
       const QueryGroup group = group_at(index);
+      const Scores scores{sums + sums_floats_, group.count};
       scratch.scorer.score(group, 0, group.end, scores, peaks);
       scratch.summer.expect(group, 0);
       std::memset(sums, 0, sums_floats_ * sizeof(float));
@@ -87,8 +90,8 @@ class Attention {
   // Each segment's sums are kept apart, and then added in the order that run_whole adds them.
   void run_in_spans(int segments, int spans) {
     const size_t peak_floats = round_up(kGroupQueries, kSumLanes);
-    const size_t score_floats = most_queries_ * stride_, all_sums = segments * sums_floats_;
-    const size_t group_floats = score_floats + all_sums + spans * peak_floats;
+    const size_t all_sums = segments * sums_floats_;
+    const size_t group_floats = score_floats_ + all_sums + spans * peak_floats;
     float* const shared = share(groups_ * group_floats);
     const auto each_span = [&](const auto& body) {
       pool_.run(groups_ * spans, sizeof(Scratch), [&](int index, std::byte* room) {
@@ -97,8 +100,8 @@ class Attention {
         const int from = part_start(own, spans, span) * kSegment;
         const int to = min(group.end, part_start(own, spans, span + 1) * kSegment);
         float* floats = shared + index / spans * group_floats;
-        body(*reinterpret_cast<Scratch*>(room), group, span, from, to, Scores{floats, stride_},
-             floats + score_floats, floats + score_floats + all_sums);
+        body(*reinterpret_cast<Scratch*>(room), group, span, from, to, Scores{floats, group.count},
+             floats + score_floats_, floats + score_floats_ + all_sums);
       });
     };
     each_span([&](Scratch& scratch, const QueryGroup& group, int span, int from, int to,
@@ -125,7 +128,7 @@ class Attention {
     });
     pool_.run(groups_, 0, [&](int index, std::byte*) {
       const QueryGroup group = group_at(index);
-      float* sums = shared + index * group_floats + score_floats;
+      float* sums = shared + index * group_floats + score_floats_;
       for (int segment = 1; segment * kSegment < group.end; ++segment) {
         for (size_t i = 0; i < sums_floats_; i += kLanes)
           store(sums + i, load(sums + i) + load(sums + segment * sums_floats_ + i));
@@ -138,7 +141,7 @@ class Attention {
   const AttentionArgs& args_;
   int parts_ = 0, groups_ = 0;  // a part has a group for each KV head
   int most_queries_ = 0, longest_ = 0;
-  size_t stride_, sums_floats_;
+  size_t score_floats_, sums_floats_;
   Part* part_list_ = nullptr;
 };
 

@@ -13,19 +13,18 @@ class KeyScorer {
   // query's largest. Those that a query may not see are -infinity, up to a multiple of 16.
   void score(const QueryGroup& group, int from, int to, Scores scores, float* peaks) {
     group_ = &group, scores_ = scores, from_ = from, to_ = round_up(to, kTileSlots);
-    const int first = max(from, group.begins[0]);
-    const auto [begin, end] = group.runs(first, to);
+    const auto [begin, end] = group.runs(max(from, group.begins[0]), to);
     const HeadCache<Element> cache(group.args.cache, group.head);
     for (const SlotRun* run = begin; run < end && run < begin + kRunsAtOnce; ++run)
       prefetch(tile_of(cache, *run), head_dim() * kTileSlots * sizeof(Element));
     take_queries();
-    for (const SlotRun* run = begin; run < end; run += kRunsAtOnce) score_runs(cache, run, end);
-    if (group.args.key_bias.values) restore_key_bias(round_down(first, kTileSlots));
-    for (int q = 0; q < group.count; ++q) {
-      float* own = scores.of(q);
-      for (int i = from; i < min(to_, group.begins[q]); ++i) own[i] = -kInfinity;
-      for (int i = max(from, group.ends[q]); i < to_; ++i) own[i] = -kInfinity;
-      peaks[q] = maximum(own + from, to_ - from);
+    if (group.args.key_bias.values) take_bias_coefficients();
+    for (int q = 0; q < group.count; ++q) peaks[q] = -kInfinity;
+    const SlotRun* run = begin;
+    for (int segment = from; segment < to; segment += kSegment) {
+      for (; run < end && run->position - group.base < segment + kSegment; run += kRunsAtOnce)
+        score_runs(cache, run, end);
+      finish(segment, min(to_, segment + kSegment), peaks);
     }
   }
 
@@ -46,15 +45,15 @@ class KeyScorer {
     return cache.key(round_down(run.slot, kTileSlots));
   }
 
-  float& query_at(int q, int channel) {
-    return queries_[(q / kTileQueries * head_dim() + channel) * kTileQueries + q % kTileQueries];
+  int place(int q, int channel) const {
+    return (q / kTileQueries * head_dim() + channel) * kTileQueries + q % kTileQueries;
   }
 
   void take_queries() {
     const float scale = 1.0f / __builtin_sqrtf(static_cast<float>(head_dim()));
     for (int q = 0; q < group_->count; ++q) {
       const float* given = group_->args.queries.data + group_->offsets[q];
-      float* taken = &query_at(q, 0);
+      float* taken = queries_ + place(q, 0);
       for (int i = 0, size = head_dim(); i < size; ++i) taken[i * kTileQueries] = given[i] * scale;
     }
   }
@@ -66,7 +65,7 @@ class KeyScorer {
       const SlotRun &run = runs[min(t, left - 1)], &next = runs[min(t + kRunsAtOnce, left - 1)];
       tiles[t] = {Format::as_f16(tile_of(cache, run), head_dim() * kTileSlots, staged_[t]),
                   cache.key_scale(round_down(run.slot, kTileSlots)), tile_of(cache, next)};
-      prefetch(cache.key_scale(round_down(next.slot, kTileSlots)), 2 * kTileSlots * sizeof(float));
+      prefetch(cache.key_scale(round_down(next.slot, kTileSlots)), kTileSlots * sizeof(float));
     }
     each_query_tile(group_->count, [&]<int Queries>(int first) {
       constexpr int kRuns = tile_vectors(Queries) / kRunVectors;
@@ -75,11 +74,22 @@ class KeyScorer {
     });
   }
 
+  // Completes a segment's scores while they are cached.
+  void finish(int from, int to, float* peaks) {
+    if (group_->args.key_bias.values) restore_key_bias(max(from, round_down(group_->begins[0], kTileSlots)), to);
+    for (int q = 0; q < group_->count; ++q) {
+      float* own = scores_.at(q, from);
+      for (int i = from; i < min(to, group_->begins[q]); ++i) own[i - from] = -kInfinity;
+      for (int i = max(from, group_->ends[q]); i < to; ++i) own[i - from] = -kInfinity;
+      if (const float peak = maximum(own, to - from); peak > peaks[q]) peaks[q] = peak;
+    }
+  }
+
   // Scores whole tiles of slots and keeps the runs' own lanes. The others may hold anything.
   template <int Queries, int Runs>
   [[gnu::noinline]] void score_tile(int first, const KeyTile* tiles, const SlotRun* runs,
                                     int run_count) {
-    const float* queries = &query_at(first, 0);
+    const float* queries = queries_ + place(first, 0);
     Chains<Queries, Runs * kRunVectors> chains;
     chains.extend(
         0, head_dim(), [&](int q, size_t i) SAMEBIT_INLINE { return queries[i * kTileQueries + q]; },
@@ -93,10 +103,10 @@ class KeyScorer {
       if (t >= run_count) return;
       const int at = runs[t].position - group_->base;
       const int begin = max(0, from_ - at), end = min(runs[t].count, to_ - at);
-      const bool whole = end - begin == kTileSlots;
+      const bool whole = end - begin == kTileSlots && at % kTileSlots == 0;
       float lanes[Queries][kTileSlots];
-      float* const out = whole ? scores_.of(first) + at : lanes[0];
-      const size_t stride = whole ? scores_.stride : kTileSlots;
+      float* const out = whole ? scores_.at(first, at) : lanes[0];
+      const size_t stride = whole ? kSegment : kTileSlots;
       Chains<Queries, kRunVectors>::each([&](int q, int v) SAMEBIT_INLINE {
         store(out + q * stride + v * kLanes,
               chains.sums[q][t * kRunVectors + v] * load(tiles[t].scales + v * kLanes));
@@ -104,47 +114,50 @@ class KeyScorer {
       if (whole) [[likely]]
         continue;
       for (int q = 0; q < Queries; ++q) {
-        std::memcpy(scores_.of(first + q) + at + begin, lanes[q] + runs[t].slot % kTileSlots + begin,
-                    (end - begin) * sizeof(float));
+        for (int i = begin; i < end; ++i)
+          *scores_.at(first + q, at + i) = lanes[q][runs[t].slot % kTileSlots + i];
       }
     }
   }
 
-  // Adds each query's product with the rotated bias, which is a sum over the position's cosines and
-  // sines. Their coefficients take the place of the queries, which have done their work.
-  void restore_key_bias(int from) {
+  // A query's product with the rotated bias is a sum over the position's cosines and sines.
+  void take_bias_coefficients() {
     const int half = head_dim() / 2;
     const float* bias = group_->args.key_bias.values + group_->head * head_dim();
     for (int q = 0; q < group_->count; ++q) {
       for (int i = 0; i < half; ++i) {
-        const float a = query_at(q, i), b = query_at(q, half + i);
-        query_at(q, i) = a * bias[i] + b * bias[half + i];
-        query_at(q, half + i) = b * bias[i] - a * bias[half + i];
+        const float a = queries_[place(q, i)], b = queries_[place(q, half + i)];
+        coefficients_[place(q, i)] = a * bias[i] + b * bias[half + i];
+        coefficients_[place(q, half + i)] = b * bias[i] - a * bias[half + i];
       }
     }
-    for (int at = from; at < to_; at += kMostTileVectors * kLanes) {
+  }
+
+  void restore_key_bias(int from, int to) {
+    for (int at = from; at < to; at += kMostTileVectors * kLanes) {
       each_query_tile(group_->count, [&]<int Queries>(int first) {
         constexpr int kVectors = tile_vectors(Queries);
         for (int v = 0; v < kMostTileVectors; v += kVectors)
-          bias_tile<Queries, kVectors>(first, at + v * kLanes);
+          bias_tile<Queries, kVectors>(first, at + v * kLanes, to);
       });
     }
   }
 
   template <int Queries, int Vectors>
-  [[gnu::noinline]] void bias_tile(int first, int at) {
-    const float *queries = &query_at(first, 0), *rotations[Vectors];
+  [[gnu::noinline]] void bias_tile(int first, int at, int to) {
+    const float *queries = coefficients_ + place(first, 0), *rotations[Vectors];
     for (int v = 0; v < Vectors; ++v) {
       rotations[v] = rotation_at(group_->args.key_bias, head_dim(),
-                                 group_->base + min(at + v * kLanes, to_ - kLanes));
+                                 group_->base + min(at + v * kLanes, to - kLanes));
     }
     Chains<Queries, Vectors> chains;
     chains.extend(
         0, head_dim(), [&](int q, size_t i) SAMEBIT_INLINE { return queries[i * kTileQueries + q]; },
         [&](size_t i, int v) SAMEBIT_INLINE { return load(rotations[v] + i * kTileSlots); });
     chains.each([&](int q, int v) SAMEBIT_INLINE {
-      float* scores = scores_.of(first + q) + at + v * kLanes;
-      if (at + v * kLanes < to_) store(scores, load(scores) + chains.sums[q][v]);
+      if (at + v * kLanes >= to) return;
+      float* scores = scores_.at(first + q, at + v * kLanes);
+      store(scores, load(scores) + chains.sums[q][v]);
     });
   }
 
@@ -152,6 +165,7 @@ class KeyScorer {
   Scores scores_;
   int from_, to_;
   alignas(64) float queries_[kGroupQueries * kLargestHeadDim];  // [tile][channel][kTileQueries]
+  alignas(64) float coefficients_[kGroupQueries * kLargestHeadDim];  // the same
   alignas(64) uint16_t staged_[kRunsAtOnce][(kLargestHeadDim + 2) * kTileSlots];
 };
 

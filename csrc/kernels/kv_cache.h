@@ -58,36 +58,34 @@ void with_format(CacheType type, const Body& body) {
   }
 }
 
-// Finds the parts of one head's records by slot.
+// Finds one head's numbers and scales by slot.
 template <class Element>
 class HeadCache {
  public:
-  HeadCache(const KVLayout& layout, int head)
-      : data_(layout.data + head * layout.record_bytes),
-        tile_bytes_(layout.heads * layout.record_bytes),
-        head_dim_(layout.head_dim),
-        value_width_(layout.value_width) {}
+  HeadCache(const KVLayout& layout, int head) : layout_(layout), head_(head) {}
 
-  float* key_scale(size_t slot) const { return scales(slot) + slot % kTileSlots; }
-  float* value_scale(size_t slot) const { return key_scale(slot) + kTileSlots; }
+  float* key_scale(size_t slot) const { return scale(layout_.key_tile(head_, slot), slot); }
+  float* value_scale(size_t slot) const { return scale(layout_.value_tile(head_, slot), slot); }
 
   // A key's channels are kTileSlots apart.
-  Element* key(size_t slot) const { return numbers(slot) + slot % kTileSlots; }
+  Element* key(size_t slot) const {
+    return numbers(layout_.key_tile(head_, slot)) + slot % kTileSlots;
+  }
 
   Element* value(size_t slot) const {
-    return numbers(slot) + head_dim_ * kTileSlots + slot % kTileSlots * value_width_;
+    return numbers(layout_.value_tile(head_, slot)) + slot % kTileSlots * layout_.value_width;
   }
 
  private:
-  float* scales(size_t slot) const {
-    return reinterpret_cast<float*>(data_ + slot / kTileSlots * tile_bytes_);
+  static float* scale(std::byte* tile, size_t slot) {
+    return reinterpret_cast<float*>(tile) + slot % kTileSlots;
   }
-  Element* numbers(size_t slot) const {
-    return reinterpret_cast<Element*>(scales(slot) + 2 * kTileSlots);
+  static Element* numbers(std::byte* tile) {
+    return reinterpret_cast<Element*>(tile + kTileSlots * sizeof(float));
   }
 
-  std::byte* data_;
-  size_t tile_bytes_, head_dim_, value_width_;
+  const KVLayout layout_;
+  const size_t head_;
 };
 
 // The cosine of a position's first pair of channels. The others follow, kTileSlots apart.

@@ -6,7 +6,7 @@
 namespace samebit::SAMEBIT_ISA {
 
 // A query is one head of one row.
-constexpr int kGroupQueries = 24;
+constexpr int kGroupQueries = 48;
 constexpr int kTileQueries = 6;
 constexpr int kMostTileVectors = 4;
 
@@ -72,17 +72,14 @@ struct QueryGroup {
   }
 };
 
-// [query][position]
+// [segment][query][kSegment], so that what one segment needs lies together.
 struct Scores {
-  // An odd number of cache lines, so that the queries' scores fall into different cache sets.
-  static size_t stride_for(int positions) {
-    return (ceil_div(positions, kSumLanes) | 1) * kSumLanes;
+  float* at(int query, int position) const {
+    return data + (size_t(position / kSegment) * queries + query) * kSegment + position % kSegment;
   }
 
-  float* of(int query) const { return data + query * stride; }
-
   float* data;
-  size_t stride;
+  int queries;
 };
 
 }  // namespace samebit::SAMEBIT_ISA

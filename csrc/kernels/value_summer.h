@@ -28,8 +28,8 @@ class ValueSummer {
            float* sums) {
     group_ = &group, from_ = from, sums_ = sums;
     find_values(limit);
-    for (int q = 0; q < group.count; ++q) weigh(q, scores.of(q) + from, peaks[q]);
     each_query_tile(group.count, [&]<int Queries>(int first) {
+      for (int q = first; q < first + Queries; ++q) weigh(q, scores.at(q, from), peaks[q]);
       constexpr int kVectors = tile_vectors(Queries);
       int channel = 0;
       for (; channel + kVectors * kLanes <= width(); channel += kVectors * kLanes)
@@ -65,12 +65,12 @@ class ValueSummer {
     const HeadCache<Element> cache(group_->args.cache, group_->head);
     const size_t stride = width();
     each_piece(*group_, from_, [&](int at, int slot, int count) {
-      const uint16_t* values =
-          Format::as_f16(cache.value(slot), count * width(), staged_ + at * stride);
+      const Element* stored = cache.value(slot);
+      const uint16_t* values = Format::as_f16(stored, count * width(), staged_ + at * stride);
       const float* scales = cache.value_scale(slot);
       for (int i = 0; i < count; ++i) {
         values_[at + i] = values + i * stride;
-        next_[at + i] = cache.value(slot);
+        next_[at + i] = stored;
         scales_[at + i] = scales[i];
       }
     });
@@ -89,7 +89,7 @@ class ValueSummer {
     add_to_lanes(sums_ + q * (width() + kSumLanes) + width(), begin, end,
                  [&](int i) SAMEBIT_INLINE {
                    const Vec weight = exp(load(scores + i) - splat(peak));
-                   store(weights_[q] + i, weight * load(scales_ + i));
+                   store(weights_[q % kTileQueries] + i, weight * load(scales_ + i));
                    return weight;
                  });
   }
@@ -102,8 +102,7 @@ class ValueSummer {
     const int shared_begin = clamp(begins[Queries - 1] - from_, begin, end);
     const int shared_end = clamp(ends[0] - from_, shared_begin, end);
 
-    const auto* weights = weights_ + first;
-    const auto weight = [&](int q, size_t i) SAMEBIT_INLINE { return weights[q][i]; };
+    const auto weight = [&](int q, size_t i) SAMEBIT_INLINE { return weights_[q][i]; };
     const auto value = [&](size_t i, int v) SAMEBIT_INLINE {
       if (v * kLanes * sizeof(Element) % kCacheLine == 0)
         __builtin_prefetch(next_[i] + channel + v * kLanes);
@@ -131,7 +130,7 @@ class ValueSummer {
   const uint16_t* values_[kSegment];
   const Element* next_[kSegment];
   alignas(64) float scales_[kSegment];
-  alignas(64) float weights_[kGroupQueries][kSegment];
+  alignas(64) float weights_[kTileQueries][kSegment];
   alignas(64) uint16_t staged_[kSegment * kLargestHeadDim];
 };
 

@@ -13,34 +13,15 @@ from hypothesis import strategies as st
 
 from samebit import spec
 from samebit.backends.arrays import ArrayOps
-from samebit.backends.base import KeyBias, KVShape, Linear, Rotary
+from samebit.backends.base import KeyBias, KVShape, Linear, LowRankUpdate, Rotary
 from samebit.backends.cpu.backend import CpuBackend
 from samebit.backends.cpu.self_check import failing_kernels
 from samebit.spec import fp8
-from samebit.step import Chunk, ModelInput
+from samebit.step import Chunk, ModelInput, Query
 from tests.support.answers import same_bits
+from tests.support.arrays import normal, seeds, stored
 
-seeds = st.integers(0, 2**32)
 kv_formats = st.sampled_from(["float16", "fp8"])
-
-
-@pytest.fixture(scope="module")
-def backend(kernel_set):
-    return CpuBackend(kernel_set, 3)
-
-
-@pytest.fixture(scope="module")
-def ops(backend):
-    return ArrayOps(backend)
-
-
-def normal(seed, *shape, scale=1.0):
-    return (np.random.default_rng([seed, *shape]).normal(size=shape) * scale).astype(np.float32)
-
-
-def stored(weight, dtype):
-    narrow = weight.astype(dtype)
-    return narrow.view(np.uint16) if dtype is ml_dtypes.bfloat16 else narrow
 
 
 @given(
@@ -173,6 +154,48 @@ def test_attention_ignores_chunks_blocks_and_whatever_else_the_cache_holds(
     paged = PagedRun(backend, q, k, v, window, block_size, blocks, kv_format, key_bias)
     out = np.vstack([paged.chunk(*pair)[1] for pair in pairwise(sorted({0, *cuts, 300}))])
     assert same_bits(out.reshape(q.shape), ops.attention(q, k, v, window, kv_format, bias))
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "window", "block_size"),
+    [("float16", None, 16), ("float16", 600, 7), ("fp8", None, 24), ("fp8", 777, 16)],
+)
+def test_threads_that_share_a_long_context_give_the_bits_of_one(
+    kernel_set, kv_format, window, block_size
+):
+    q, k, v = normal(0, 1100, 2, 6), normal(1, 1100, 1, 6), normal(2, 1100, 1, 6)
+    blocks = np.random.default_rng(0).permutation(1100 // block_size + 1).tolist()
+    bias = KeyBias(normal(3, 6), Rotary((0.1, 0.01, 0.001)))
+    cuts = list(pairwise([0, 1020, 1023, 1024, 1025, 1026, 1050, 1099, 1100]))
+    outputs = []
+    for threads in (1, 2, 5):
+        backend = CpuBackend(kernel_set, threads)
+        paged = PagedRun(backend, q, k, v, window, block_size, blocks, kv_format, bias)
+        outputs.append(np.vstack([paged.chunk(*cut)[1] for cut in cuts]))
+    assert same_bits(outputs[0], outputs[1]) and same_bits(outputs[0], outputs[2])
+
+
+def test_rows_that_nobody_queries_can_skip_what_follows_the_last_attention(backend, ops):
+    x, weight = normal(0, 9, 8), normal(1, 8, 8)
+    table, layer = ops.matrix(x), Linear(ops.matrix(weight))
+    update = LowRankUpdate(layer.weight, ops.matrix(weight[:2]), ops.matrix(weight[:, :2]), 0.5)
+    cache = backend.kv_layer(KVShape(1, 8), "float16", 48)
+
+    def model(o):
+        rows = o.embed(table)
+        return o.add(rows, *o.linear(o.attention(rows, rows, rows, cache, None, None), layer))
+
+    def outputs(asked, **options):
+        forward, chunks = backend.compile(model, 9, **options), []
+        for i, adapter in enumerate(["a", None, "a"]):
+            queries = tuple(Query(row % 3, 0, None) for row in asked if row // 3 == i)
+            given = ModelInput(0, tuple(range(3 * i, 3 * i + 3)), adapter=adapter)
+            chunks.append(Chunk(i, given, (i,), queries))
+        forward.run(chunks, 16, {"a": backend.adapter([update])})
+        return forward.output(asked)
+
+    for asked in ([], [8], [1, 2, 4], [3, 7, 8], list(range(9))):
+        assert same_bits(outputs(asked, queried_only=True), outputs(asked))
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

@@ -1,4 +1,4 @@
-"""How far FP8 moves SmolLM2-135M from transformers in float32."""
+"""How far FP8 and int8 move SmolLM2-135M from transformers in float32."""
 
 import numpy as np
 import pytest

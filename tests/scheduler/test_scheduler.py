@@ -1,3 +1,5 @@
+import math
+
 from samebit.sampling.draw import Pick
 from samebit.scheduler.budget import SchedulerLimits
 from samebit.scheduler.scheduler import Scheduler
@@ -6,9 +8,9 @@ from samebit.step import ChunkResult, StepResult
 from tests.support.simulator import make_sequence
 
 
-def scheduler_with(*sequences, blocks=100, max_sequences=8, budget=100):
+def scheduler_with(*sequences, blocks=100, max_sequences=8, budget=100, depth=math.inf):
     scheduler = Scheduler(
-        SchedulerLimits(max_sequences, budget),
+        SchedulerLimits(max_sequences, budget, depth),
         BlockTables(blocks=blocks, block_size=4, caching=True),
     )
     for sequence in sequences:
@@ -28,9 +30,25 @@ def test_a_long_prompt_is_chunked_and_does_not_stop_decoding():
     scheduler = scheduler_with(make_sequence(0, [1], 9), make_sequence(1, range(20), 1), budget=8)
     assert [step(scheduler) for _ in range(3)] == [
         {0: (0, 1), 1: (0, 7)},
-        {0: (1, 2), 1: (7, 14)},
-        {0: (2, 3), 1: (14, 20)},
+        {0: (1, 2), 1: (7, 11)},
+        {0: (2, 3), 1: (11, 15)},
     ]
+
+
+def test_beside_a_stream_a_prompts_chunks_shrink_as_its_context_grows():
+    scheduler = scheduler_with(make_sequence(0, [1], 4), budget=64, depth=32)
+    step(scheduler)
+    scheduler.add(make_sequence(1, range(200), 1))
+    chunks = [step(scheduler)[1] for _ in range(4)]
+    assert chunks == [(0, 32), (32, 48), (48, 60), (60, 124)]  # the last one has no stream to mind
+
+
+def test_a_step_looks_at_no_more_of_the_queue_than_it_could_admit():
+    sequences = [make_sequence(i, [i] * 9, 9) for i in range(500)]
+    scheduler = scheduler_with(*sequences, blocks=10, max_sequences=256)
+    for _ in range(3):
+        step(scheduler)
+    assert [bool(sequence._keys) for sequence in sequences] == [True] * 4 + [False] * 496
 
 
 def test_a_shared_prefix_is_computed_once_and_strangers_do_not_wait_for_it():

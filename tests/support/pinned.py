@@ -22,13 +22,14 @@ PINNED = {
 
 
 def answer_digest(folder):
-    """As stored, and then in FP8 with an adapter."""
+    """As stored, and then in FP8 and in int8, with an adapter."""
     with LLM(folder, max_num_batched_tokens=70, threads=2) as llm:
-        plain = digest([answer(output) for output in run(llm, mixed_requests())])
-    with tempfile.TemporaryDirectory() as scratch, LLM(folder, enable_lora=True, **FP8) as llm:
-        adapter = LoRARequest("pinned", 1, write_adapter(Path(scratch)))
-        outputs = run(llm, mixed_requests()[:3], lora_request=adapter)
-    return f"{plain} {digest([answer(output) for output in outputs])}"
+        runs = [run(llm, mixed_requests())]
+    for settings in (FP8, {"quantization": "int8"}):
+        with tempfile.TemporaryDirectory() as scratch, LLM(folder, enable_lora=True, **settings) as llm:
+            adapter = LoRARequest("pinned", 1, write_adapter(Path(scratch)))
+            runs.append(run(llm, mixed_requests()[:3], lora_request=adapter))
+    return " ".join(digest([answer(output) for output in outputs]) for outputs in runs)
 
 
 def main(families):

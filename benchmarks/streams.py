@@ -1,0 +1,39 @@
+"""An engine that is stepped by hand, so that two of them can take turns and share the noise."""
+
+import random
+import time
+
+from samebit import EngineArgs, SamplingParams
+from samebit.engine.startup import build_engine
+
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+
+
+def greedy(tokens: int) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+
+
+def random_ids(count: int) -> list[int]:
+    return random.choices(range(1000, 30000), k=count)
+
+
+class Stepped:
+    def __init__(self, model: str, **settings: object) -> None:
+        self.admission, self.engine = build_engine(EngineArgs(model, **settings))
+        self.tokens: list[int] = []
+        self.add(random_ids(32), greedy(2))  # touches the weights and the buffers
+        while self.busy:
+            self.step()
+
+    @property
+    def busy(self) -> bool:
+        return self.engine.scheduler.has_work
+
+    def add(self, prompt: str | list[int], params: SamplingParams) -> None:
+        self.engine.add(self.admission.admit(0, prompt, params))
+
+    def step(self) -> float:
+        """Returns the seconds that it took."""
+        start = time.perf_counter()
+        self.tokens += (pick.token_id for delta in self.engine.step() for pick in delta.picks)
+        return time.perf_counter() - start
