@@ -21,7 +21,7 @@ target_compile_options(samebit_options INTERFACE
   -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
 target_include_directories(samebit_options INTERFACE csrc)
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/adapter.cpp
   csrc/arena.cpp
   csrc/batch.cpp

@@ -34,8 +34,9 @@ format: .venv/.group-lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
+# Of a server that `make serve` has started.
 bench: .venv/.samebit
-	$(BIN)/python benchmarks/roofline.py $(MODEL)
+	$(BIN)/samebit bench http://127.0.0.1:8000 $(ARGS)
 
 .venv/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("samebit needs Python 3.11 or newer: make PYTHON=python3.11")'

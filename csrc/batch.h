@@ -41,7 +41,7 @@ struct Batch {
   // Drops all but the `kept` rows, which then count from zero. No attention or RoPE can follow.
   void narrow();
 
-  std::vector<int> kept;  // ascending
+  std::vector<int> kept;                             // ascending
   std::vector<int> token_ids, positions, row_slots;  // [rows]
   std::vector<uint8_t> row_finite;                   // [rows]
   std::vector<ChunkView> chunks;

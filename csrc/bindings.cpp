@@ -75,7 +75,8 @@ std::span<const std::byte> span_of(const nb::bytes& bytes) {
   return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
 }
 
-std::vector<int> run(Program& program, std::vector<PythonChunk> given, int block_size, std::vector<int> kept_rows) {
+std::vector<int> run(Program& program, std::vector<PythonChunk> given, int block_size,
+                     std::vector<int> kept_rows) {
   std::vector<ChunkInput> chunks;
   for (auto& [start, token_ids, blocks, embeddings, adapter] : given) {
     chunks.push_back(

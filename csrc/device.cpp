@@ -37,7 +37,8 @@ std::vector<KernelSet> find_supported() {
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      if (__builtin_cpu_supports("avx512vnni")) sets.push_back(with_dot(avx512::kKernels, "avx512vnni", avx512vnni::kLinearInt8));
+      if (__builtin_cpu_supports("avx512vnni"))
+        sets.push_back(with_dot(avx512::kKernels, "avx512vnni", avx512vnni::kLinearInt8));
       sets.push_back(avx512::kKernels);
     }
     if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI))
@@ -45,7 +46,8 @@ std::vector<KernelSet> find_supported() {
     sets.push_back(avx2::kKernels);
   }
 #elif defined(__aarch64__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(with_dot(neon::kKernels, "neondot", neondot::kLinearInt8));
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+    sets.push_back(with_dot(neon::kKernels, "neondot", neondot::kLinearInt8));
   sets.push_back(neon::kKernels);
 #endif
   sets.push_back(portable::kKernels);

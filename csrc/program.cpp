@@ -42,14 +42,14 @@ void Program::linear(BufferPtr x, std::vector<MatrixPtr> weights, std::vector<Bi
     expect(x, packed.inputs);
     expect(outs[i], packed.outputs);
     require(!bias || bias->size() == size_t(packed.outputs), "a bias has the wrong length");
-    require(i == 0 || (packed.type == WeightType::kInt8) == (projections[0].weight->type == WeightType::kInt8),
+    require(i == 0 || (packed.type == WeightType::kInt8) ==
+                          (projections[0].weight->type == WeightType::kInt8),
             "int8 matrices cannot share an input with others");
     projections.push_back({&packed, bias ? bias->data() : nullptr, outs[i]->data()});
   }
   ops_.push_back([x, projections, weights, owners = std::pair(kept_biases, outs)](const Turn& turn,
                                                                                   Batch& batch) {
-    turn.linear(x->rows(batch.rows()), projections.data(),
-                        static_cast<int>(projections.size()));
+    turn.linear(x->rows(batch.rows()), projections.data(), static_cast<int>(projections.size()));
     for (const auto& [first, count, adapter] : batch.adapted) {
       const Rows rows{x->data() + size_t(first) * x->width, count, x->width};
       for (size_t i = 0; i < weights.size(); ++i) {
@@ -140,7 +140,8 @@ void Program::attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
 }
 
 void Program::narrow(std::vector<BufferPtr> live) {
-  for (const BufferPtr& buffer : live) require(buffer && buffer->capacity >= capacity_, "a buffer is missing or too small");
+  for (const BufferPtr& buffer : live)
+    require(buffer && buffer->capacity >= capacity_, "a buffer is missing or too small");
   ops_.push_back([=](const Turn&, Batch& batch) {
     for (const BufferPtr& buffer : live) {
       const size_t width = buffer->width;
@@ -153,7 +154,8 @@ void Program::narrow(std::vector<BufferPtr> live) {
   });
 }
 
-std::vector<int> Program::run(const std::vector<ChunkInput>& chunks, int block_size, std::vector<int> kept_rows) {
+std::vector<int> Program::run(const std::vector<ChunkInput>& chunks, int block_size,
+                              std::vector<int> kept_rows) {
   Batch batch(chunks, block_size, input_width_);
   require(batch.rows() <= capacity_, "the batch has more rows than the program");
   require(batch.highest_slot < slots_, "a block lies outside the cache");

@@ -40,7 +40,8 @@ class Program {
   void narrow(std::vector<BufferPtr> live);
 
   // Returns the rows whose keys or values were not finite.
-  std::vector<int> run(const std::vector<ChunkInput>& chunks, int block_size, std::vector<int> kept_rows);
+  std::vector<int> run(const std::vector<ChunkInput>& chunks, int block_size,
+                       std::vector<int> kept_rows);
 
  private:
   using Turn = Device::Turn;

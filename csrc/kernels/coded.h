@@ -129,7 +129,8 @@ inline size_t coded_block_bytes(WeightType type) {
 }
 
 inline bool code_segment(WeightType type, const std::byte* plain, int depth, std::byte* coded) {
-  return (type == WeightType::kFp8 ? code_blocks<CodedFp8> : code_blocks<CodedBf16>)(plain, depth, coded);
+  return (type == WeightType::kFp8 ? code_blocks<CodedFp8> : code_blocks<CodedBf16>)(plain, depth,
+                                                                                     coded);
 }
 
 // Calls body.operator()<Format>() with the format of most of a floating-point matrix.

@@ -8,7 +8,8 @@ namespace samebit::SAMEBIT_ISA {
 
 inline void read_row(const PackedMatrix& table, int output, float* out) {
   if (table.type == WeightType::kInt8) {
-    for (int input = 0; input < table.inputs; ++input) out[input] = int8_weight(table, output, input);
+    for (int input = 0; input < table.inputs; ++input)
+      out[input] = int8_weight(table, output, input);
     return;
   }
   with_format(table, [&]<class Format> {
@@ -19,9 +20,10 @@ inline void read_row(const PackedMatrix& table, int output, float* out) {
         store(line + kLanes, right);
         out[input + i] = line[output % kPanelWidth];
       };
-      with_lines<Format>(table, output / kPanelWidth, input, [&]<class Own>(const std::byte* lines) {
-        each_line<Own>(lines, min(kSegment, table.inputs - input), take);
-      });
+      with_lines<Format>(table, output / kPanelWidth, input,
+                         [&]<class Own>(const std::byte* lines) {
+                           each_line<Own>(lines, min(kSegment, table.inputs - input), take);
+                         });
     }
   });
 }

@@ -47,10 +47,12 @@ SAMEBIT_INLINE inline void add_tile(const float* x, const Slice& slice, float* t
 // For few rows: weights come straight from memory, and widen in registers.
 template <class Format, int RowCount, int Panels>
 [[gnu::noinline]] void stream_tile(const float* x, const Slice& slice, float* totals) {
-  add_tile<Format, RowCount, Panels>(x, slice, totals,
-                                     [](size_t, const std::byte* quad) SAMEBIT_INLINE {
-                                       prefetch(quad + prefetch_distance(Panels), Format::kQuadBytes);
-                                     });
+  add_tile<Format, RowCount, Panels>(
+      x, slice, totals, [](size_t, const std::byte* quad) SAMEBIT_INLINE {
+        // Or GCC keeps loads in registers, and spills the chains.
+        if (RowCount > 1) asm volatile("" ::: "memory");
+        prefetch(quad + prefetch_distance(Panels), Format::kQuadBytes);
+      });
 }
 
 // For many rows: the weights were widened once. Meanwhile each tile fetches this many of the next.
@@ -136,8 +138,11 @@ struct FloatTiles {
       bool wide = panels > 1;
       for (int p = 0; p < panels; ++p) wide &= !misfit_at(weight, at + p, input);
       if (wide) {
+        // Fetching ahead runs from each panel into the next, so only one of those to come is warm.
+        for (int p = 1; p < panels && input + depth == end; ++p)
+          prefetch(lines_at<Format>(weight, at + panels + p, 0), prefetch_distance(panels));
         const Slice all{lines_at<Format>(weight, at, input), scales_at(weight, at, input), depth,
-                         weight.panel_bytes, size_t(weight.groups) * kPanelWidth};
+                        weight.panel_bytes, size_t(weight.groups) * kPanelWidth};
         with_constant<kWideTileRows>(task.rows, [&]<int RowCount> {
           with_constant<wide_panels(RowCount)>(panels, [&]<int Panels> {
             stream_tile<Format, RowCount, Panels>(x, all, scratch.totals[panel][0]);
@@ -146,8 +151,9 @@ struct FloatTiles {
         continue;
       }
       for (int p = 0; p < panels; ++p) {
-        const std::byte* next = input + depth < end ? lines_at<Format>(weight, at + p, input + depth)
-                                                    : lines_at<Format>(weight, at + p + 1, begin);
+        const std::byte* next = input + depth < end
+                                    ? lines_at<Format>(weight, at + p, input + depth)
+                                    : lines_at<Format>(weight, at + p + 1, begin);
         with_lines<Format>(weight, at + p, input, [&]<class Own>(const std::byte* lines) {
           add_slice<Own>(x, task.rows, {lines, scales_at(weight, at + p, input), depth}, next,
                          scratch.totals[panel + p][0], scratch);

@@ -28,7 +28,8 @@ template <int RowCount, int Panels, bool Fetches>
       SAMEBIT_UNROLL
       for (int v = 0; v < 2 * Panels; ++v) {
         const std::byte* at = lines + v / 2 * panel_bytes + Int8::offset(i) + v % 2 * kVectorBytes;
-        if (Fetches && v * kVectorBytes % kCacheLine == 0) __builtin_prefetch(at + prefetch_distance(2 * Panels));
+        if (Fetches && v * kVectorBytes % kCacheLine == 0)
+          __builtin_prefetch(at + prefetch_distance(2 * Panels));
         weights[v] = load_bytes(at);
       }
       Tile::each([&](int r, int v) SAMEBIT_INLINE {
@@ -53,14 +54,16 @@ struct Int8Tiles {
   static int panels_at_once(int rows) { return rows == 1 ? 2 : 1; }
 
   static size_t prepared_bytes(Rows x) {
-    return size_t(x.count) * ceil_div(x.width, kSliceInputs) * sizeof(ActivationGroup[kSliceGroups]);
+    return size_t(x.count) * ceil_div(x.width, kSliceInputs) *
+           sizeof(ActivationGroup[kSliceGroups]);
   }
 
   // Rounds x into [slice][row][kSliceGroups] groups.
   static const std::byte* prepare(ThreadPool& pool, Rows x, std::byte* room) {
     for_each_row(pool, x, [&](int row) {
       for (int input = 0; input < x.width; input += kActivationGroup) {
-        ActivationGroup* out = reinterpret_cast<ActivationGroup*>(room) + index(x.count, row, input);
+        ActivationGroup* out =
+            reinterpret_cast<ActivationGroup*>(room) + index(x.count, row, input);
         if (x.width - input >= kActivationGroup) [[likely]] {
           quantize_group(row_at(x, row) + input, out);
         } else {

@@ -76,7 +76,8 @@ class KeyScorer {
 
   // Completes a segment's scores while they are cached.
   void finish(int from, int to, float* peaks) {
-    if (group_->args.key_bias.values) restore_key_bias(max(from, round_down(group_->begins[0], kTileSlots)), to);
+    if (group_->args.key_bias.values)
+      restore_key_bias(max(from, round_down(group_->begins[0], kTileSlots)), to);
     for (int q = 0; q < group_->count; ++q) {
       float* own = scores_.at(q, from);
       for (int i = from; i < min(to, group_->begins[q]); ++i) own[i - from] = -kInfinity;
@@ -92,7 +93,8 @@ class KeyScorer {
     const float* queries = queries_ + place(first, 0);
     Chains<Queries, Runs * kRunVectors> chains;
     chains.extend(
-        0, head_dim(), [&](int q, size_t i) SAMEBIT_INLINE { return queries[i * kTileQueries + q]; },
+        0, head_dim(),
+        [&](int q, size_t i) SAMEBIT_INLINE { return queries[i * kTileQueries + q]; },
         [&](size_t i, int v) SAMEBIT_INLINE {
           const KeyTile& tile = tiles[v / kRunVectors];
           if (v % kRunVectors == 0) __builtin_prefetch(tile.next + i * kTileSlots);
@@ -152,7 +154,8 @@ class KeyScorer {
     }
     Chains<Queries, Vectors> chains;
     chains.extend(
-        0, head_dim(), [&](int q, size_t i) SAMEBIT_INLINE { return queries[i * kTileQueries + q]; },
+        0, head_dim(),
+        [&](int q, size_t i) SAMEBIT_INLINE { return queries[i * kTileQueries + q]; },
         [&](size_t i, int v) SAMEBIT_INLINE { return load(rotations[v] + i * kTileSlots); });
     chains.each([&](int q, int v) SAMEBIT_INLINE {
       if (at + v * kLanes >= to) return;

@@ -41,7 +41,8 @@ inline void write_outputs(const LinearTask& task, const Projection& projection,
 
 template <class Tiles>
 void multiply(ThreadPool& pool, Rows x, const Projection* projections, int count) {
-  const std::byte* prepared = Tiles::prepare(pool, x, pool.shared_scratch(Tiles::prepared_bytes(x)));
+  const std::byte* prepared =
+      Tiles::prepare(pool, x, pool.shared_scratch(Tiles::prepared_bytes(x)));
   const auto panels_of = [&](int i) {
     return ceil_div(projections[i].weight->outputs, kPanelWidth);
   };
@@ -50,7 +51,8 @@ void multiply(ThreadPool& pool, Rows x, const Projection* projections, int count
   const int row_parts = ceil_div(x.count, kTaskRows), at_once = Tiles::panels_at_once(x.count);
   const int fair_share = panels * row_parts / (pool.size() * kTasksPerThread);
   const int most = round_down(clamp(fair_share, at_once, kTaskPanels), at_once);
-  // Equal shares, so that the threads finish together. A task may end one matrix and begin the next.
+  // Equal shares, so that the threads finish together. A task may end one matrix and begin the
+  // next.
   const int panel_parts = min(panels, round_up(ceil_div(panels, most), pool.size()));
 
   pool.run(row_parts * panel_parts, sizeof(LinearScratch), [&](int index, std::byte* room) {

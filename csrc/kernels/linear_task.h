@@ -36,9 +36,8 @@ template <int MostRows, class Body>
 SAMEBIT_INLINE inline void each_tile(int rows, const Body& body) {
   const int tiles = ceil_div(rows, MostRows), height = rows / tiles, taller = rows % tiles;
   for (int tile = 0, row = 0; tile < tiles; row += height + (tile++ < taller)) {
-    with_constant<MostRows>(height + (tile < taller), [&]<int RowCount> {
-      body.template operator()<RowCount>(tile, row);
-    });
+    with_constant<MostRows>(height + (tile < taller),
+                            [&]<int RowCount> { body.template operator()<RowCount>(tile, row); });
   }
 }
 

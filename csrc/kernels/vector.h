@@ -8,7 +8,8 @@
 #include "kernel_set.h"
 
 #define SAMEBIT_NO_UNROLL _Pragma("GCC unroll 1")
-#ifdef SAMEBIT_LANES  // portable vectors are not in registers, so unrolling would only slow the build
+#ifdef SAMEBIT_LANES  // portable vectors are not in registers, so unrolling would only slow the
+                      // build
 #define SAMEBIT_UNROLL SAMEBIT_NO_UNROLL
 #else
 #define SAMEBIT_UNROLL _Pragma("GCC unroll 32")
@@ -49,7 +50,8 @@ SAMEBIT_INLINE inline void with_constant(int count, const Body& body) {
 }
 
 SAMEBIT_INLINE inline void prefetch(const void* start, int bytes) {
-  for (int i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(start) + i);
+  for (int i = 0; i < bytes; i += kCacheLine)
+    __builtin_prefetch(static_cast<const char*>(start) + i);
 }
 
 // Loads at most `count` floats. The other lanes hold `fill`.

@@ -58,7 +58,8 @@ inline void random_bits(NoiseKey key, const uint32_t* token_ids, int count, uint
     auto k0 = static_cast<uint32_t>(key.seed), k1 = static_cast<uint32_t>(key.seed >> 32);
     SAMEBIT_UNROLL
     for (int round = 0; round < 10; ++round, k0 += kKeyStep0, k1 += kKeyStep1) {
-      const Longs product0 = times_low_half(c0, kMultiplier0), product1 = times_low_half(c2, kMultiplier1);
+      const Longs product0 = times_low_half(c0, kMultiplier0),
+                  product1 = times_low_half(c2, kMultiplier1);
       c0 = product1 >> 32 ^ (c1 ^ k0);
       c2 = product0 >> 32 ^ (c3 ^ k1);
       c1 = product1;

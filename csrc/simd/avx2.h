@@ -53,7 +53,9 @@ inline void store_f16(uint16_t* p, Vec v) {
 }
 
 inline Bytes load_bytes(const void* p) { return _mm256_loadu_si256(static_cast<const Bytes*>(p)); }
-inline Bytes mask_bytes(Bytes b, uint8_t mask) { return _mm256_and_si256(b, _mm256_set1_epi8(mask)); }
+inline Bytes mask_bytes(Bytes b, uint8_t mask) {
+  return _mm256_and_si256(b, _mm256_set1_epi8(mask));
+}
 inline Bytes shift_nibbles_down(Bytes b) { return _mm256_srli_epi16(b, 4); }
 inline Bytes look_up(Bytes tables, Bytes indices) { return _mm256_shuffle_epi8(tables, indices); }
 inline Bytes zip_first_halves(Bytes a, Bytes b) { return _mm256_unpacklo_epi8(a, b); }
@@ -82,6 +84,8 @@ inline Ints dot(Ints sums, Bytes weights, const int8_t* four) {
 
 using Longs [[gnu::vector_size(32)]] = uint64_t;
 
-inline Longs times_low_half(Longs a, uint32_t b) { return Longs(_mm256_mul_epu32(__m256i(a), _mm256_set1_epi64x(b))); }
+inline Longs times_low_half(Longs a, uint32_t b) {
+  return Longs(_mm256_mul_epu32(__m256i(a), _mm256_set1_epi64x(b)));
+}
 
 }  // namespace samebit::SAMEBIT_ISA

@@ -59,7 +59,9 @@ inline void store_f16(uint16_t* p, Vec v) {
 }
 
 inline Bytes load_bytes(const void* p) { return _mm512_loadu_si512(p); }
-inline Bytes mask_bytes(Bytes b, uint8_t mask) { return _mm512_and_si512(b, _mm512_set1_epi8(mask)); }
+inline Bytes mask_bytes(Bytes b, uint8_t mask) {
+  return _mm512_and_si512(b, _mm512_set1_epi8(mask));
+}
 inline Bytes shift_nibbles_down(Bytes b) { return _mm512_srli_epi16(b, 4); }
 inline Bytes look_up(Bytes tables, Bytes indices) { return _mm512_shuffle_epi8(tables, indices); }
 inline Bytes zip_first_halves(Bytes a, Bytes b) { return _mm512_unpacklo_epi8(a, b); }
@@ -88,6 +90,8 @@ inline Ints dot(Ints sums, Bytes weights, const int8_t* four) {
 
 using Longs [[gnu::vector_size(64)]] = uint64_t;
 
-inline Longs times_low_half(Longs a, uint32_t b) { return Longs(_mm512_maskz_mul_epu32(0xFF, __m512i(a), _mm512_set1_epi64(b))); }
+inline Longs times_low_half(Longs a, uint32_t b) {
+  return Longs(_mm512_maskz_mul_epu32(0xFF, __m512i(a), _mm512_set1_epi64(b)));
+}
 
 }  // namespace samebit::SAMEBIT_ISA

@@ -109,7 +109,8 @@ inline Ints dot(Ints sums, Bytes weights, const int8_t* four) {
 #ifdef SAMEBIT_DOT
     return vdotq_s32(so_far, w, x);
 #else
-    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x));
+    const int16x8_t pairs =
+        vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x));
     return vpadalq_s16(so_far, pairs);
 #endif
   };

@@ -50,7 +50,9 @@ class World:
     def settings(self, draw):
         numeric = {
             "model": (model := draw.choice(self.models)),
-            "quantization": draw.choice([None, "fp8", "int8" if model != self.models[-1] else None]),
+            "quantization": draw.choice(
+                [None, "fp8", "int8" if model != self.models[-1] else None]
+            ),
             "kv_cache_dtype": draw.choice(["auto", "fp8"]),
         }
         drafter = draw.choice(

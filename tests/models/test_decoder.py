@@ -18,7 +18,7 @@ class ArrayWeights:
     def __init__(self, folder):
         self.tensors = load_file(folder / "model.safetensors")
 
-    def matrix(self, name, *shape):
+    def matrix(self, name, *shape, is_head=False):
         return self.tensors[name].astype(np.float32)
 
     vector = matrix
@@ -36,16 +36,18 @@ class ArrayWeights:
 class SpecOps:
     add, rms_norm, swiglu = map(staticmethod, (spec.add, spec.rms_norm, spec.swiglu))
 
-    def __init__(self, ids, head_dim, fp8):
-        self.ids, self.head_dim, self.fp8 = ids, head_dim, fp8
+    def __init__(self, ids, config, quantization):
+        self.ids, self.head_dim, self.fp8 = ids, config.head_dim, quantization == "fp8"
+        self.rounds_table = quantization == "int8" and config.tie_word_embeddings
+        self.product = {"fp8": spec.linear_quantized, "int8": spec.linear_int8}.get(quantization)
 
     def embed(self, table):
-        return table[self.ids]
+        return (spec.embed_int8(table) if self.rounds_table else table)[self.ids]
 
     def linear(self, x, *layers):
-        if not self.fp8:
+        if not self.product:
             return [spec.linear(x, *layer) for layer in layers]
-        return [spec.linear_quantized(x, w) + (0 if b is None else b) for w, b in layers]
+        return [self.product(x, w) + (0 if b is None else b) for w, b in layers]
 
     def rotations(self, rotary):
         return rotary
@@ -62,20 +64,22 @@ class SpecOps:
         return x.reshape(len(x), -1, self.head_dim)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("settings", [{}, FP8, {"quantization": "int8"}], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_engine_gives_the_tokens_and_logprobs_of_the_specification(tiny_models, family, fp8):
+def test_the_engine_gives_the_tokens_and_logprobs_of_the_specification(
+    tiny_models, family, settings
+):
     folder, prompt = tiny_models[family], token_ids(family, 120)
     params = SamplingParams(seed=9, top_p=0.9, max_tokens=20, logprobs=0, ignore_eos=True)
-    with LLM(folder, **FP8 if fp8 else {}) as llm:
+    with LLM(folder, **settings) as llm:
         (choice,) = llm.generate(prompt, params)[0].outputs
 
     config = parse_config(json.loads((folder / "config.json").read_text()))
     model = Decoder(config, ArrayWeights(folder))
-    hidden = model(
-        SpecOps(prompt + choice.token_ids[:-1], config.head_dim, fp8), [None] * len(model.layers)
-    )
-    for position, logits in enumerate(spec.linear(hidden[len(prompt) - 1 :], model.lm_head)):
+    ops = SpecOps(prompt + choice.token_ids[:-1], config, settings.get("quantization"))
+    hidden = model(ops, [None] * len(model.layers))
+    head = spec.linear_int8 if ops.product is spec.linear_int8 else spec.linear
+    for position, logits in enumerate(head(hidden[len(prompt) - 1 :], model.lm_head)):
         token = spec.draw(logits, seed=9, position=position, top_p=0.9)
         assert choice.token_ids[position] == token
         assert choice.logprobs[position][token].logprob == float(spec.logprobs(logits)[token])

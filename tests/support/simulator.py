@@ -73,7 +73,8 @@ class Simulation:
             blocks=blocks, block_size=block_size, caching=caching, swap_pages=pages
         )
         self.scheduler = Scheduler(
-            SchedulerLimits(draw.randint(1, 8), draw.randint(1, 30), draw.choice([3, 1e9])), self.tables
+            SchedulerLimits(draw.randint(1, 8), draw.randint(1, 30), draw.choice([3, 1e9])),
+            self.tables,
         )
         self.drafting = draw.random() < 0.6
         self.disk = {}

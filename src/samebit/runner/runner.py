@@ -39,7 +39,9 @@ class Runner:
         # By digest. An adapter stays here for as long as a request or a name holds on to it.
         self.adapters: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
         self.keeps_hidden = False
-        self._forward = backend.compile(lambda ops: model(ops, self.caches), max_rows, queried_only=True)
+        self._forward = backend.compile(
+            lambda ops: model(ops, self.caches), max_rows, queried_only=True
+        )
         self._head = model.lm_head
         block_bytes = kv_block_bytes(model, backend, kv_format, block_size)
         self._swap = SwapFile(self.caches, block_size, block_bytes) if swaps else None

@@ -83,7 +83,7 @@ class Scheduler:
         ends = {sequence: budget.take(sequence) for sequence in running}
         if self.waiting and self.counts.preemptions == preemptions:
             ends |= self._admit(budget)
-        drafts = self._draft(propose, budget.tokens) if propose else {}
+        drafts = self._draft(propose, ends, budget.tokens) if propose else {}
         chunks = (sequence.chunk(end, drafts.get(sequence, ())) for sequence, end in ends.items())
         return StepPlan(tuple(chunks), self.tables.swap.spills)
 
@@ -130,12 +130,15 @@ class Scheduler:
             self.running[sequence.id] = self.waiting.pop(sequence.id)
         return ends
 
-    def _draft(self, propose: Propose, budget: int) -> dict[Sequence, list[int]]:
+    def _draft(
+        self, propose: Propose, ends: Mapping[Sequence, int], budget: int
+    ) -> dict[Sequence, list[int]]:
         """Drafts take spare rows and spare blocks, and never preempt anyone."""
         room = {
             sequence: most
-            for sequence in self.running.values()
+            for sequence, end in ends.items()
             if sequence.output_ids
+            and end == sequence.known
             and (most := min(budget, sequence.max_tokens - len(sequence.output_ids) - 1)) > 0
         }
         drafts = {}

@@ -23,6 +23,8 @@ Wide joined(const Half& low, const Half& high) {
 #define HALF_PS(v, i) _mm256_castsi256_ps(HALF(_mm512_castps_si512(v), i))
 #define HALF(v, i) simde_mm512_extracti64x4_epi64(v, i)
 
+#undef _mm512_madd_epi16  // whose alias has the wrong arguments
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm512_cvtss_f32(v) (v)[0]
 #define _mm512_maskz_slli_epi32(all, v, bits) simde_mm512_slli_epi32(v, bits)

@@ -1,14 +1,10 @@
 """How far FP8 and int8 move SmolLM2-135M from transformers in float32."""
 
-import numpy as np
 import pytest
-from scipy.special import log_softmax
 
-from samebit import LLM, SamplingParams
-from samebit.loading.hub import ModelSource
 from samebit.models import decoder
-from samebit.text.tokenizer import Tokenizer
-from tests.support.answers import PROSE, SMOL, internals
+from tests.support.answers import SMOL
+from tests.support.divergence import kl, mean_kl, prose
 from tests.support.quantized import quantize
 from tests.support.real import smol, smol_as_qwen2, write_like_smol
 from tests.support.transformers import mean_difference, reference_logprobs
@@ -18,42 +14,31 @@ pytestmark = pytest.mark.reference
 CACHE_BOUND, WEIGHTS_BOUND = 0.012, 0.02
 
 
-def prose(count):
-    """Our own page, and after it the manual that comes with Python."""
-    from pydoc_data.topics import topics
-
-    text = PROSE + "".join(
-        topics[name] for name in ("objects", "execmodel", "exceptions", "naming")
-    )
-    ids = Tokenizer(ModelSource(SMOL).folder).encode(text)[:count]
-    assert len(ids) == count
-    return ids
-
-
-def mean_kl(model, ids, reference, **settings):
-    """From the engine's own hidden states, because the API lists only a few logprobs a token."""
-    with LLM(model, **settings) as llm:
-        runner, states = internals(llm).runner, []
-        execute, runner.keeps_hidden = runner.execute, True
-        runner.execute = lambda plan: states.append(execute(plan)) or states[-1]
-        llm.generate(ids, SamplingParams(max_tokens=0, prompt_logprobs=0))
-    head, total = smol()[1]["model.embed_tokens.weight"].astype(np.float32), 0.0
-    for (chunk,) in (result.chunks for result in states):
-        expected, reference = np.split(reference, [len(chunk.hidden)])
-        # In float64: the rounding of a float32 normaliser would go straight into the sum.
-        expected, found = (
-            log_softmax(x.astype(np.float64), -1) for x in (expected, chunk.hidden @ head.T)
-        )
-        total += (np.exp(expected) * (expected - found)).sum()
-    print(f"{settings}, {len(ids)} tokens: mean KL {total / (len(ids) - 1):.5f}")
-    return total / (len(ids) - 1)
-
-
 def test_the_cache_and_the_weights_stay_close():
     reference = reference_logprobs(SMOL, ids := prose(512))
     assert mean_kl(SMOL, ids, reference) < 1e-5
     assert 1e-4 < mean_kl(SMOL, ids, reference, kv_cache_dtype="fp8") < CACHE_BOUND
     assert 1e-4 < mean_kl(SMOL, ids, reference, quantization="fp8") < WEIGHTS_BOUND
+
+
+def test_int8_is_about_as_close_as_llama_cpps_q8_0():
+    """Q8_0 is simulated here. benchmarks/q8_0.py runs the real one."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    def q8_0(x):
+        groups = x.reshape(*x.shape[:-1], -1, 32)
+        scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+        return ((groups / scales).round() * scales.half()).reshape(x.shape)
+
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    reference = reference_logprobs(model, ids := prose(512))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = q8_0(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, inputs: q8_0(*inputs))
+    theirs = kl(reference, reference_logprobs(model, ids)).mean()
+    assert 1e-4 < mean_kl(SMOL, ids, reference, quantization="int8") < 1.5 * theirs
 
 
 @pytest.mark.parametrize("layout", ["compressed, channel", "fp8, block"])
