@@ -7,12 +7,11 @@ Usage: python -m benchmarks.speculation [MODEL]
 """
 
 import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from samebit import EngineArgs, SamplingParams
-from samebit.engine.startup import build_engine
+from benchmarks.streams import LARGE, Stepped
+from samebit import SamplingParams
 from tests.support.answers import SMOL
 from tests.support.drafters import mlp_config, write_mlp
 from tests.support.real import smol, write_like_smol
@@ -41,24 +40,15 @@ QUESTIONS = [
 GREEDY = SamplingParams(temperature=0, max_tokens=96)
 
 
-class Stream:
+class Stream(Stepped):
     def __init__(self, model: str, drafter: str | Path | None = None) -> None:
-        self.admission, self.engine = build_engine(EngineArgs(model, speculative_model=drafter))
-        self.start(EDITS[0])
-        while len(self.tokens) < 2:  # touches the buffers
-            self.step()
-        self.engine.abort(self.request)
+        super().__init__(model, speculative_model=drafter)
 
     def start(self, text: str) -> None:
-        prompt = self.admission.model.chat_template().render([{"role": "user", "content": text}])
-        self.request, self.tokens, self.seconds = self.admission.admit(0, prompt, GREEDY), [], 0.0
+        self.tokens, self.seconds = [], 0.0
         self.engine.reset_prefix_cache()
-        self.engine.add(self.request)
-
-    def step(self) -> None:
-        start = time.perf_counter()
-        self.tokens += (pick.token_id for delta in self.engine.step() for pick in delta.picks)
-        self.seconds += time.perf_counter() - start
+        template = self.admission.model.chat_template()
+        self.add(template.render([{"role": "user", "content": text}]), GREEDY)
 
 
 def compare(label: str, plain: Stream, drafted: Stream, texts: list[str]) -> None:
@@ -66,8 +56,9 @@ def compare(label: str, plain: Stream, drafted: Stream, texts: list[str]) -> Non
     for text in texts:
         plain.start(text)
         drafted.start(text)
-        while busy := [stream for stream in (plain, drafted) if stream.engine.scheduler.has_work]:
-            min(busy, key=lambda stream: len(stream.tokens)).step()
+        while busy := [stream for stream in (plain, drafted) if stream.busy]:
+            behind = min(busy, key=lambda stream: len(stream.tokens))
+            behind.seconds += behind.step()
         assert plain.tokens == drafted.tokens
         times.append((plain.seconds, drafted.seconds))
     slow, fast = map(sum, zip(*times, strict=True))
@@ -75,7 +66,7 @@ def compare(label: str, plain: Stream, drafted: Stream, texts: list[str]) -> Non
     print(f"{label:36}{slow / fast:5.2f}x  ({each})", flush=True)
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
+def main(model: str = LARGE) -> None:
     plain = Stream(model)
     compare("n-gram, editing", plain, Stream(model, "[ngram]"), EDITS)
     compare("n-gram, chat", plain, Stream(model, "[ngram]"), QUESTIONS)

@@ -68,8 +68,8 @@ def test_each_numeric_setting_has_its_own_fingerprint(tiny):
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_the_fp8_cache_holds_nearly_twice_the_tokens(head_dim):
     backend, shape = open_cpu_backend(), KVShape(3, head_dim)
-    wide, narrow = (backend.kv_layer(shape, kind, 64).view().size for kind in ("float16", "fp8"))
-    assert narrow == 64 * backend.kv_slot_bytes(shape, "fp8") <= wide / 1.85
+    wide, narrow = (backend.kv_layer(shape, kind, 512).view().size for kind in ("float16", "fp8"))
+    assert narrow == 512 * backend.kv_slot_bytes(shape, "fp8") <= wide / 1.85
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ def _show(report: "Report", servers: int) -> None:
     if machine := report.machine:
         console.print(
             f"This machine: {machine.cores} cores of {machine.cpu}, "
-            f"{machine.bytes_per_second / 1e9:.1f} GB/s, {machine.flops_per_second / 1e9:.0f} GFLOP/s"
+            f"{machine.bytes_per_second / 1e9:.1f} GB/s, "
+            f"{machine.flops_per_second / 1e9:.0f} GFLOP/s"
         )
     for first in range(0, len(report.results), servers):
         results = report.results[first : first + servers]

@@ -77,7 +77,7 @@ class Recorder:
         return self._note(queries.width, _native.Program.attention, *arguments)
 
     def narrow_after_attention(self, result: Value) -> None:
-        """Past the last attention no row depends on another, so the unwanted ones can be dropped."""
+        """Past the last attention no row depends on another, so unwanted ones can be dropped."""
         methods = [op.method for op in self._ops]
         cut = len(methods) - methods[::-1].index(_native.Program.attention)
         made = {value for op in self._ops[:cut] for value in op.outputs}
