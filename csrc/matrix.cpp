@@ -45,6 +45,7 @@ Matrix::Matrix(const Device& device, WeightType type, int outputs, int inputs,
   size_bytes_ = weight_bytes + panels() * width * packed_.groups * sizeof(float);
   const auto pages = std::make_shared<Pages>(size_bytes_);
   packed_.data = memory_.emplace_back(pages, pages->data()).get();
+  if (type == WeightType::kFp8) size_bytes_ += weight_bytes / 32;  // the tables, once it is coded
   packed_.scales = reinterpret_cast<float*>(packed_.data + weight_bytes);
 }
 

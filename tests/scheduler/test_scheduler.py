@@ -10,7 +10,7 @@ from tests.support.simulator import make_sequence
 
 def scheduler_with(*sequences, blocks=100, max_sequences=8, budget=100, depth=math.inf):
     scheduler = Scheduler(
-        SchedulerLimits(max_sequences, budget, depth),
+        SchedulerLimits(max_sequences, budget, lambda context: 1 + context / depth),
         BlockTables(blocks=blocks, block_size=4, caching=True),
     )
     for sequence in sequences:
@@ -40,7 +40,7 @@ def test_beside_a_stream_a_prompts_chunks_shrink_as_its_context_grows():
     step(scheduler)
     scheduler.add(make_sequence(1, range(200), 1))
     chunks = [step(scheduler)[1] for _ in range(4)]
-    assert chunks == [(0, 32), (32, 48), (48, 60), (60, 124)]  # the last one has no stream to mind
+    assert chunks == [(0, 23), (23, 39), (39, 52), (52, 116)]  # the last one has no stream to mind
 
 
 def test_a_step_looks_at_no_more_of_the_queue_than_it_could_admit():

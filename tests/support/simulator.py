@@ -72,8 +72,9 @@ class Simulation:
         self.tables = BlockTables(
             blocks=blocks, block_size=block_size, caching=caching, swap_pages=pages
         )
+        depth = draw.choice([3, 1e9])
         self.scheduler = Scheduler(
-            SchedulerLimits(draw.randint(1, 8), draw.randint(1, 30), draw.choice([3, 1e9])),
+            SchedulerLimits(draw.randint(1, 8), draw.randint(1, 30), lambda at: 1 + at / depth),
             self.tables,
         )
         self.drafting = draw.random() < 0.6

@@ -103,9 +103,15 @@ class ArrayOps:
     ) -> Floats:
         cache = self._backend.kv_layer(KVShape(*keys.shape[1:]), kv_format, len(keys))
         bias = key_bias and KeyBias(key_bias[0].reshape(-1), Rotary((*key_bias[1],), key_bias[2]))
-        return self._like_first(
+        forward = self._run(
             lambda ops, *qkv: ops.attention(*qkv, cache, window, bias), queries, keys, values
         )
+        out, last = forward.output(range(len(keys))), len(keys) - 1
+        # The last row is done again in a step of its own, which takes the paths of decoding.
+        blocks = tuple(range(last // _BLOCK_SIZE + 1))
+        forward.run([Chunk(0, ModelInput(last, (last,)), blocks, ())], _BLOCK_SIZE, {})
+        out[last] = forward.output([0])
+        return out.reshape(queries.shape)
 
     def logprobs(self, logits: Floats) -> Floats:
         (pick,) = self.pick(logits, [Query(0, 0, len(logits))])

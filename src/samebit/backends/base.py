@@ -31,7 +31,7 @@ class Matrix(Protocol):
 
     @property
     def size_bytes(self) -> int:
-        """As it lies in memory now."""
+        """In memory. Until it is sealed, an estimate that errs on the high side."""
 
     def fill(self, first_output: int, rows: NDArray[np.uint8], /) -> None:
         """Takes the bytes of whole rows."""

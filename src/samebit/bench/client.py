@@ -93,6 +93,11 @@ class Server:
                 f"{self.url} generated {brief(usage['completion_tokens'])} tokens and not "
                 f"{body['max_tokens']}. It must honour ignore_eos, and have room for the context."
             )
+        if usage["prompt_tokens"] < len(body["prompt"]):
+            raise RemoteError(
+                f"{self.url} cut a prompt of {len(body['prompt'])} tokens to "
+                f"{brief(usage['prompt_tokens'])}. Give it a longer context."
+            )
         # Some servers send the finish reason in a chunk of its own, which is no token.
         return StreamTimes(chunks[: body["max_tokens"]], pieces[-1][0])
 

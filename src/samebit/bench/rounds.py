@@ -2,8 +2,10 @@
 
 import asyncio
 import random
+import resource
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 import httpx
@@ -11,11 +13,13 @@ import httpx
 from samebit.backends.cpu.peaks import Peaks
 from samebit.bench.client import Server, StreamTimes
 from samebit.bench.workloads import Workload
+from samebit.errors import ConfigError, brief
 
 # Ordinary text tokens in every vocabulary in use: special ones lie below or above.
 DEFAULT_TOKEN_IDS = range(1000, 30000)
 # Some servers' threads spin for a while after their work, which would slow the next server.
 _PAUSE_SECONDS = 0.1
+_SPARE_FILES = 64
 
 
 class Plan(NamedTuple):
@@ -49,12 +53,13 @@ async def measure(plan: Plan, on_turn: Callable[[], None] = lambda: None) -> Mea
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     async with httpx.AsyncClient(headers=headers, limits=limits, trust_env=False) as http:
         servers = [await Server.connect(url, http, plan.model) for url in plan.urls]
+        _check_room(plan, servers)
         rng, token_ids = random.Random(), _token_ids(plan, servers)
         peaks = Peaks() if plan.measures_machine and any(s.is_local for s in servers) else None
         result = Measurements(plan, servers)
         result.times = {name: [[] for _ in servers] for name in plan.workloads}
         for server in servers:  # an untimed request pages the weights in
-            await server.run(Workload(output=2).bodies(rng, token_ids))
+            await server.run(Workload(input=1, output=1).bodies(rng, token_ids))
         for number in range(plan.rounds):
             if peaks:
                 await asyncio.sleep(_PAUSE_SECONDS)
@@ -67,6 +72,21 @@ async def measure(plan: Plan, on_turn: Callable[[], None] = lambda: None) -> Mea
                     result.times[name][index].append(await servers[index].run(bodies))
                     on_turn()
     return result
+
+
+def _check_room(plan: Plan, servers: Sequence[Server]) -> None:
+    for server, (name, workload) in product(servers, plan.workloads.items()):
+        if isinstance(limit := server.card.get("max_model_len"), int) and workload.length > limit:
+            raise ConfigError(
+                f"The workload {brief(name)} needs a context of {workload.length} tokens, and "
+                f"{server.url} has {limit}. Choose others with --workload."
+            )
+    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _SPARE_FILES + max(workload.streams for workload in plan.workloads.values())
+    if 0 <= most < wanted:
+        raise ConfigError(f"So many streams need {wanted} open files, and ulimit allows {most}.")
+    if 0 <= files < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
 
 
 def _token_ids(plan: Plan, servers: Sequence[Server]) -> range:

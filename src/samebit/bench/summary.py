@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import median
+from statistics import fmean, median
 from typing import Literal
 
 import numpy as np
@@ -44,6 +44,7 @@ class Result(BaseModel):
     total_tokens_per_second: float
     first_token_seconds: float
     between_tokens_seconds: dict[str, float] | None  # p50, p90 and p99
+    tokens_per_chunk: float  # above one, those gaps are longer than the tokens' own
     bandwidth_share: float | None
     fma_share: float | None
     ratios: Ratios | None
@@ -83,7 +84,7 @@ def _result(measured: Measurements, name: str, index: int) -> Result:
     gaps = [gap for streams in rounds for gap in _gaps(streams)]
     percentiles = {f"p{p}": float(np.percentile(gaps, p)) for p in (50, 90, 99)} if gaps else None
     bandwidth_share, fma_share = _shares(server, load, seconds, measured.limits)
-    length = load.shared + load.input + load.output
+    length = load.length
     return Result(
         workload=name,
         url=server.url,
@@ -92,6 +93,7 @@ def _result(measured: Measurements, name: str, index: int) -> Result:
         total_tokens_per_second=load.streams * length / median(seconds),
         first_token_seconds=median(map(_first_token, rounds)),
         between_tokens_seconds=percentiles,
+        tokens_per_chunk=load.output / fmean(len(s.chunks) for streams in rounds for s in streams),
         bandwidth_share=bandwidth_share,
         fma_share=fma_share,
         ratios=_ratios(measured.times[name][0], rounds) if index else None,
@@ -114,17 +116,18 @@ def _ratios(firsts: Sequence[Round], others: Sequence[Round]) -> Ratios:
 def _shares(
     server: Server, load: Workload, seconds: Sequence[float], limits: Sequence[Limits]
 ) -> tuple[float, float] | tuple[None, None]:
-    """Only the least work that would do is counted, with a shared prefix computed and read once."""
+    """A shared prefix counts as computed once, and as read once a step."""
     try:
         costs = ModelCosts.model_validate(server.card.get("costs"))
     except ValidationError:
         return None, None
     if not (limits and server.is_local):
         return None, None
-    end = load.shared + load.input + load.output - 1
+    end = load.length - 1
     flops = costs.flops(0, load.shared) + load.streams * costs.flops(load.shared, end, load.output)
-    context = load.shared + load.streams * (load.input + load.output / 2)
-    read = load.output * (costs.weight_bytes + context * costs.kv_bytes_per_token)
+    own = load.input + load.output / 2
+    seen = costs.seen(load.shared + own) + (load.streams - 1) * costs.seen(own)
+    read = load.output * (costs.weight_bytes + seen * costs.kv_bytes)
     rounds = list(zip(seconds, limits, strict=True))
     return (
         median(read / taken / limit.bytes_per_second for taken, limit in rounds),

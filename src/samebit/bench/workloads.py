@@ -8,6 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from samebit.errors import ConfigError, brief, did_you_mean
 
+# Servers differ in their defaults for these.
+_NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
 
 class Workload(BaseModel):
     """Streams that all start at once. Each prompt is `shared` common tokens, then `input` more."""
@@ -22,6 +25,10 @@ class Workload(BaseModel):
     top_p: float = Field(1.0, gt=0, le=1)
     logprobs: int | None = Field(None, ge=0)
 
+    @property
+    def length(self) -> int:
+        return self.shared + self.input + self.output
+
     def bodies(self, rng: random.Random, token_ids: Sequence[int]) -> list[dict[str, Any]]:
         """One round's requests. The ids are fresh, so no cache can have seen them."""
         prefix = rng.choices(token_ids, k=self.shared)
@@ -33,6 +40,7 @@ class Workload(BaseModel):
                 "ignore_eos": True,
                 "temperature": self.temperature,
                 "top_p": self.top_p,
+                **_NEUTRAL,
                 "seed": rng.getrandbits(31),
                 "stream": True,
                 "stream_options": {"include_usage": True},

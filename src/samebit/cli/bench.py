@@ -1,6 +1,7 @@
 """`samebit bench`."""
 
 import asyncio
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,7 +35,8 @@ def bench(
     ] = None,
     api_key: Annotated[str | None, typer.Option(help="Sent to every URL given.")] = None,
     vocab_size: Annotated[
-        int | None, typer.Option(min=1, help="Prompts take their token ids from below this.")
+        int | None,
+        typer.Option(min=1, max=2**31, help="Prompts take their token ids from below this."),
     ] = None,
     peaks: Annotated[
         bool, typer.Option(help="Measure this machine's bandwidth and FMA peak in each round.")
@@ -46,8 +48,12 @@ def bench(
     from samebit.bench.summary import summarize
 
     workloads = {text: parse_workload(text) for text in workload or DEFAULT_NAMES}
-    if api_key and not (api_key.isascii() and api_key.isprintable()):
-        raise ConfigError("--api-key must be printable ASCII.")
+    if api_key and not re.fullmatch(r"[!-~]+", api_key):
+        raise ConfigError("--api-key must be printable ASCII, without spaces.")
+    if any("@" in url for url in urls):
+        raise ConfigError("A URL goes into the report, so it may hold no password. Use --api-key.")
+    if model and not model.isprintable():
+        raise ConfigError(f"--model {brief(model)} is not a name.")
     if json and (json.is_dir() or not json.absolute().parent.is_dir()):
         raise ConfigError(f"--json {brief(str(json))} is not a place for a file.")
     plan = Plan(urls, workloads, rounds, model, api_key, vocab_size, peaks)
@@ -91,12 +97,14 @@ def _cells(result: "Result") -> dict[str, str]:
         return "" if value is None else template.format(value)
 
     gaps, ratios = (result.between_tokens_seconds or {}).values(), result.ratios
+    merged = result.tokens_per_chunk
     span = f" ({ratios.lowest:.2f} to {ratios.highest:.2f})" if ratios else ""
     return {
         "Output tokens/s": f"{result.output_tokens_per_second:.1f}",
         "All tokens/s": f"{result.total_tokens_per_second:.1f}",
         "First token, ms": f"{1e3 * result.first_token_seconds:.0f}",
         "Between tokens, ms: p50/90/99": "/".join(f"{1e3 * gap:.1f}" for gap in gaps),
+        "Tokens in a chunk": shown(merged if merged > 1 else None, "{:.2f}"),
         "Share of memory bandwidth": shown(result.bandwidth_share, "{:.0%}"),
         "Share of FMA peak": shown(result.fma_share, "{:.0%}"),
         "Server 1's speed over this": shown(ratios.overall if ratios else None, "{:.2f}x") + span,

@@ -1,5 +1,6 @@
 """What a model costs to run. /v1/models tells it, so that a benchmark can judge from outside."""
 
+from collections import Counter
 from typing import Self
 
 from pydantic import BaseModel
@@ -7,33 +8,42 @@ from pydantic import BaseModel
 from samebit.loading.weights import WeightLoader
 from samebit.models.decoder import Decoder
 
+_ATTENTION_SLOWNESS = 1.5  # of one of its products, beside one with a weight
+
 
 class ModelCosts(BaseModel):
     weight_bytes: int  # that one step reads, as they lie in memory
-    kv_bytes_per_token: int
     layer_weights: int
     head_weights: int
-    attention_channels: int  # of the queries, over all layers
+    # These two are for each position that each layer sees.
+    kv_bytes: int
+    attention_products: int
+    layers_by_window: dict[int, int]  # a layer without a window sees the whole context
 
     @classmethod
-    def of(cls, decoder: Decoder, weights: WeightLoader, kv_bytes_per_token: int) -> Self:
+    def of(cls, decoder: Decoder, weights: WeightLoader, kv_slot_bytes: int) -> Self:
         layers, head = [linear.weight for linear in weights.linears.values()], decoder.lm_head
         config = decoder.config
+        windows = (layer.attention.options.window for layer in decoder.layers)
         return cls(
             weight_bytes=sum(matrix.size_bytes for matrix in [*layers, head]),
-            kv_bytes_per_token=kv_bytes_per_token,
             layer_weights=sum(matrix.outputs * matrix.inputs for matrix in layers),
             head_weights=head.outputs * head.inputs,
-            attention_channels=len(decoder.layers) * config.num_attention_heads * config.head_dim,
+            kv_bytes=kv_slot_bytes,
+            attention_products=2 * config.num_attention_heads * config.head_dim,
+            layers_by_window=Counter(window or config.context_limit for window in windows),
         )
 
-    @property
-    def attention_depth(self) -> float:
-        """Where attention takes as long as the weights do, at two thirds of their speed."""
-        return self.layer_weights / (2 * self.attention_channels) * 2 / 3
+    def seen(self, context: float) -> float:
+        """How many positions a token sees, summed over the layers."""
+        return sum(count * min(context, window) for window, count in self.layers_by_window.items())
 
-    def flops(self, start: int, end: int, sampled: int = 0) -> int:
-        """For the positions from `start` to `end`, each of which sees all those before it."""
-        visible = (end * (end + 1) - start * (start + 1)) // 2
-        products = (end - start) * self.layer_weights + sampled * self.head_weights
-        return 2 * (products + 2 * visible * self.attention_channels)
+    def token_time(self, context: float) -> float:
+        """As a multiple of the time of a prompt's first token."""
+        attention = self.attention_products * self.seen(context)
+        return 1 + _ATTENTION_SLOWNESS * attention / self.layer_weights
+
+    def flops(self, start: int, end: int, sampled: int = 0) -> float:
+        """For the positions from `start` to `end`."""
+        attention = self.attention_products * sum(map(self.seen, range(start + 1, end + 1)))
+        return 2 * ((end - start) * self.layer_weights + sampled * self.head_weights + attention)

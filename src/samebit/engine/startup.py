@@ -84,7 +84,7 @@ def build_engine(given: EngineArgs) -> tuple[Admission, Engine]:
         RunnerShape(kv_format, pool.blocks, block_size, max_rows),
     )
     digest = weights.read(readers)
-    costs = ModelCosts.of(decoder, weights, block_bytes // block_size)
+    costs = ModelCosts.of(decoder, weights, backend.kv_slot_bytes(decoder.kv_shape, kv_format))
     model = _served(args, settings, text, pool, backend, digest, costs)
     tables = BlockTables(
         blocks=pool.blocks,
@@ -94,7 +94,7 @@ def build_engine(given: EngineArgs) -> tuple[Admission, Engine]:
     )
     engine = Engine(
         model,
-        Scheduler(SchedulerLimits(args.max_num_seqs, max_rows, costs.attention_depth), tables),
+        Scheduler(SchedulerLimits(args.max_num_seqs, max_rows, costs.token_time), tables),
         Runner(decoder, backend, shape, swaps=pages > 0),
         drafter.finish(shape, model.vocab_size, readers) if drafter else None,
     )

@@ -98,7 +98,7 @@ class WeightLoader:
 
     @property
     def size_bytes(self) -> int:
-        """In memory and before any coding, of the tensors that were asked for."""
+        """In memory, erring on the high side, of the tensors that were asked for."""
         return sum(use.size_bytes for use in self._uses.values())
 
     def refuse_leftovers(self) -> None:

@@ -1,6 +1,8 @@
 """How much of a sequence's gap one step may close."""
 
 import math
+from bisect import bisect_right
+from collections.abc import Callable
 from typing import NamedTuple
 
 from samebit.scheduler.sequence import Sequence
@@ -9,8 +11,8 @@ from samebit.scheduler.sequence import Sequence
 class SchedulerLimits(NamedTuple):
     max_sequences: int
     max_step_tokens: int
-    # The position at which a token's attention takes as long as all the rest of it.
-    attention_depth: float = math.inf
+    # What a token takes at a given depth of context, as a multiple of a prompt's first token.
+    token_time: Callable[[float], float] = lambda _: 1.0
 
 
 class StepBudget:
@@ -23,7 +25,7 @@ class StepBudget:
     def __init__(self, limits: SchedulerLimits, *, streaming: bool) -> None:
         self.tokens = limits.max_step_tokens
         self._time = limits.max_step_tokens / 2 if streaming else math.inf
-        self._attention_depth = limits.attention_depth
+        self._token_time = limits.token_time
 
     @property
     def is_open(self) -> bool:
@@ -32,11 +34,13 @@ class StepBudget:
     def take(self, sequence: Sequence) -> int:
         """Returns the position that the sequence gets to."""
         count = min(sequence.known - sequence.computed, self.tokens)
+
+        def time_of(tokens: int) -> float:
+            return tokens * self._token_time(sequence.computed + tokens / 2)
+
         if count > 1:
-            each = 1 + sequence.computed / self._attention_depth
-            if count * each < self._time:
-                self._time -= count * each
-            else:
-                count, self._time = max(1, int(self._time / each)), 0
+            fitting = bisect_right(range(1, count + 1), self._time, key=time_of)
+            self._time = self._time - time_of(count) if fitting == count else 0
+            count = max(1, fitting)
         self.tokens -= count
         return sequence.computed + count

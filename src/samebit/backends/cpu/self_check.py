@@ -46,6 +46,13 @@ def _coded(ops: Any) -> object:
     return np.vstack([ops.linear(_numbers(rows, 192), weight) for rows in (1, 2, 5, 13)])
 
 
+def _coded_fp8(ops: Any) -> object:
+    weight = (_numbers(163, 192).view(np.uint32) >> 8).astype(np.uint8) & 0xB7
+    weight[40, 128:] = np.arange(64) * 4
+    scales = _numbers(163, 2)
+    return np.vstack([ops.linear_fp8(_numbers(n, 192), weight, scales, 128) for n in (1, 2, 13)])
+
+
 def _int8(ops: Any) -> object:
     """Signs alone make the largest products, which must not saturate."""
     x, weight = _numbers(11, 549), _numbers(67, 549)
@@ -141,6 +148,12 @@ CASES = (
     ),
     Case("linear, coded bfloat16", "fdb37a6a0759f0f7", _coded),
     Case("linear, int8", "d44e09e4d7e8ebd3", _int8),
+    Case("linear, coded FP8", "50a4fae8769c0903", _coded_fp8),
+    Case(
+        "attention, shared among threads",
+        "c98db51be2d2104e",
+        lambda ops: _attention(ops, 390, 2, None),
+    ),
 )
 
 
