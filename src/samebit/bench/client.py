@@ -1,18 +1,21 @@
 """Talks to one server, and times what comes back."""
 
-import asyncio
 import json
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import closing, contextmanager, suppress
 from ipaddress import ip_address
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import httpx
 
 from samebit.errors import RemoteError, brief
 
 _TIMEOUT = httpx.Timeout(1800, connect=10)  # a slow server may be silent for a whole prefill
+
+_Pieces: TypeAlias = list[tuple[float, bytes]]  # of a reply, each with the time that it came
 
 
 class StreamTimes(NamedTuple):
@@ -23,17 +26,17 @@ class StreamTimes(NamedTuple):
 
 
 class Server:
-    def __init__(self, url: str, http: httpx.AsyncClient, card: dict[str, Any]) -> None:
+    def __init__(self, url: str, http: httpx.Client, card: dict[str, Any]) -> None:
         self.url = url
         self.card = card  # its entry in /v1/models
         self._http = http
 
     @classmethod
-    async def connect(cls, url: str, http: httpx.AsyncClient, model: str | None) -> Self:
+    def connect(cls, url: str, http: httpx.Client, model: str | None) -> Self:
         url = url.rstrip("/").removesuffix("/v1")
         with _blaming(url):
-            response = await http.get(f"{url}/v1/models", timeout=_TIMEOUT)
-            await _require_success(url, response)
+            response = http.get(f"{url}/v1/models", timeout=_TIMEOUT)
+            _require_success(url, response)
             cards = {card["id"]: card for card in response.json()["data"]}
             name = model or next(iter(cards), None)
         if name is None:
@@ -47,7 +50,7 @@ class Server:
             return ip_address(host).is_loopback
         return host == "localhost"
 
-    async def run(self, bodies: Sequence[dict[str, Any]]) -> list[StreamTimes]:
+    def run(self, bodies: Sequence[dict[str, Any]]) -> list[StreamTimes]:
         """Replies are parsed after the last has ended: the client may share the server's cores."""
         requests = [
             self._http.build_request(
@@ -58,26 +61,34 @@ class Server:
             )
             for body in bodies
         ]
+        replies: list[Future[_Pieces]] = [Future() for _ in requests]
+        gate = threading.Barrier(len(requests) + 1)
+        for request, reply in zip(requests, replies, strict=True):
+            threading.Thread(target=self._receive, args=(request, gate, reply), daemon=True).start()
         start = time.perf_counter()
-        tasks = [asyncio.create_task(self._receive(request, start)) for request in requests]
+        gate.wait()
         with _blaming(self.url):
-            try:
-                replies = await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
-            return list(map(self._times, bodies, replies))
+            for reply in wait(replies, return_when=FIRST_EXCEPTION).done:
+                reply.result()
+            return [
+                self._times(body, [(at - start, data) for at, data in reply.result()])
+                for body, reply in zip(bodies, replies, strict=True)
+            ]
 
-    async def _receive(self, request: httpx.Request, start: float) -> list[tuple[float, bytes]]:
-        response = await self._http.send(request, stream=True)
+    def _receive(
+        self, request: httpx.Request, gate: threading.Barrier, reply: Future[_Pieces]
+    ) -> None:
+        """On a thread that an interrupt need not wait for. An event loop takes more CPU."""
         try:
-            await _require_success(self.url, response)
-            return [(time.perf_counter() - start, data) async for data in response.aiter_bytes()]
-        finally:
-            await response.aclose()
+            gate.wait()
+            with closing(self._http.send(request, stream=True)) as response:
+                _require_success(self.url, response)
+                pieces = [(time.perf_counter(), data) for data in response.iter_bytes()]
+            reply.set_result(pieces)
+        except Exception as error:
+            reply.set_exception(error)
 
-    def _times(self, body: dict[str, Any], pieces: list[tuple[float, bytes]]) -> StreamTimes:
+    def _times(self, body: dict[str, Any], pieces: _Pieces) -> StreamTimes:
         """Refuses a reply that did other work than was asked, since its time would mislead."""
         chunks, usage = [], None
         for seconds, event in _events(pieces):
@@ -102,7 +113,7 @@ class Server:
         return StreamTimes(chunks[: body["max_tokens"]], pieces[-1][0])
 
 
-def _events(pieces: list[tuple[float, bytes]]) -> Iterator[tuple[float, dict[str, Any]]]:
+def _events(pieces: _Pieces) -> Iterator[tuple[float, dict[str, Any]]]:
     """Each server-sent event, with the time at which its last byte came."""
     pending = b""
     for seconds, piece in pieces:
@@ -112,9 +123,9 @@ def _events(pieces: list[tuple[float, bytes]]) -> Iterator[tuple[float, dict[str
                 yield seconds, json.loads(data)
 
 
-async def _require_success(url: str, response: httpx.Response) -> None:
+def _require_success(url: str, response: httpx.Response) -> None:
     if not response.is_success:
-        await response.aread()
+        response.read()
         raise RemoteError(
             f"{url} answered {response.url.path} with {response.status_code}: "
             f"{brief(response.text, 300)}"

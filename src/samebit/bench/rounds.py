@@ -1,8 +1,8 @@
 """Runs workloads on servers in alternation, so that a machine's moods fall on all alike."""
 
-import asyncio
 import random
 import resource
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -46,30 +46,30 @@ class Measurements:
     times: dict[str, list[list[list[StreamTimes]]]] = field(default_factory=dict)
 
 
-async def measure(plan: Plan, on_turn: Callable[[], None] = lambda: None) -> Measurements:
+def measure(plan: Plan, on_turn: Callable[[], None] = lambda: None) -> Measurements:
     """In a round all servers get the same requests, and they take turns to go first."""
     headers = {"authorization": f"Bearer {plan.api_key}"} if plan.api_key else {}
     # A new connection for each request: a server may drop an idle one just as it is reused.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    async with httpx.AsyncClient(headers=headers, limits=limits, trust_env=False) as http:
-        servers = [await Server.connect(url, http, plan.model) for url in plan.urls]
+    with httpx.Client(headers=headers, limits=limits, trust_env=False) as http:
+        servers = [Server.connect(url, http, plan.model) for url in plan.urls]
         _check_room(plan, servers)
         rng, token_ids = random.Random(), _token_ids(plan, servers)
         peaks = Peaks() if plan.measures_machine and any(s.is_local for s in servers) else None
         result = Measurements(plan, servers)
         result.times = {name: [[] for _ in servers] for name in plan.workloads}
         for server in servers:  # an untimed request pages the weights in
-            await server.run(Workload(input=1, output=1).bodies(rng, token_ids))
+            server.run(Workload(input=1, output=1).bodies(rng, token_ids))
         for number in range(plan.rounds):
             if peaks:
-                await asyncio.sleep(_PAUSE_SECONDS)
+                time.sleep(_PAUSE_SECONDS)
                 result.limits.append(Limits(peaks.bytes_per_second(), peaks.flops_per_second()))
             for name, workload in plan.workloads.items():
                 bodies = workload.bodies(rng, token_ids)
                 for turn in range(number, number + len(servers)):
-                    await asyncio.sleep(_PAUSE_SECONDS)
+                    time.sleep(_PAUSE_SECONDS)
                     index = turn % len(servers)
-                    result.times[name][index].append(await servers[index].run(bodies))
+                    result.times[name][index].append(servers[index].run(bodies))
                     on_turn()
     return result
 

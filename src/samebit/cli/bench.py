@@ -1,6 +1,5 @@
 """`samebit bench`."""
 
-import asyncio
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -60,9 +59,7 @@ def bench(
     # No refresh thread: it would take time from the servers.
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
         task = progress.add_task("Measuring", total=rounds * len(workloads) * len(urls))
-        report = summarize(
-            asyncio.run(measure(plan, lambda: progress.update(task, advance=1, refresh=True)))
-        )
+        report = summarize(measure(plan, lambda: progress.update(task, advance=1, refresh=True)))
     _show(report, len(urls))
     try:
         if json:
