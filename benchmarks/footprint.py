@@ -72,8 +72,8 @@ def main(model: str = DEFAULT_MODEL, rounds: str = "5") -> None:
     print(f"{model}, {rounds} starts")
     print(f"/health after {median(seconds):.2f} s (median), {max(seconds):.2f} s (slowest)")
     print(
-        f"peak memory {max(peaks) / 1e6:.0f} MB: {weights / 1e6:.0f} MB of weights, "
-        f"{kv / 1e6:.0f} MB of KV, {(max(peaks) - weights - kv) / 1e6:.0f} MB of all else"
+        f"peak memory {max(peaks) / 1e6:.0f} MB: {weights / 1e6:.0f} MB of weights on disk, "
+        f"{kv / 1e6:.0f} MB of KV"
     )
 
 
