@@ -11,8 +11,8 @@ constexpr int kTileRows = kAccumulators / 2;
 // With few rows a tile spans several panels, or it would have too few chains to hide their latency.
 constexpr int kWideTileRows = 2;
 constexpr int wide_panels(int rows) { return rows <= kWideTileRows ? 4 / rows : 1; }
-// The most rows that leave registers for widening the weights as well.
-constexpr int kStreamRows = kLanes == 16 ? kTileRows : 4;
+// The rows of a tile that widens weights and also keeps them, which takes registers.
+constexpr int kWideningRows = kTileRows * 2 / 3;
 
 // One segment of a panel, or of several neighbours.
 struct Slice {
@@ -22,12 +22,14 @@ struct Slice {
   size_t panel_bytes = 0, panel_scales = 0;
 };
 
-template <class Format, int RowCount, int Panels, class Before>
+// `before` is as for each_line, and keep(line, left, right) sees the widened weights.
+template <class Format, int RowCount, int Panels, class Before, class Keep>
 SAMEBIT_INLINE inline void add_tile(const float* x, const Slice& slice, float* totals,
-                                    const Before& before) {
+                                    const Before& before, const Keep& keep) {
   Chains<RowCount, 2 * Panels> chains;
   Format::each_line(slice.lines, slice.panel_bytes, Panels, slice.depth, before,
                     [&](int p, size_t i, Vec left, Vec right) SAMEBIT_INLINE {
+                      keep(i, left, right);
                       SAMEBIT_UNROLL
                       for (int r = 0; r < RowCount; ++r) {
                         const Vec factor = splat(x[r * kSegment + i]);
@@ -44,52 +46,52 @@ SAMEBIT_INLINE inline void add_tile(const float* x, const Slice& slice, float* t
   });
 }
 
+template <class Format, int RowCount, int Panels>
+constexpr auto kFetchAhead = [](size_t, const std::byte* quad) SAMEBIT_INLINE {
+  // Or GCC keeps loads in registers, and spills the chains.
+  if (RowCount > 1) asm volatile("" ::: "memory");
+  prefetch(quad + prefetch_distance(Panels), Format::kQuadBytes);
+};
+
+constexpr auto kNothing = [](auto...) SAMEBIT_INLINE {};
+
 // For few rows: weights come straight from memory, and widen in registers.
 template <class Format, int RowCount, int Panels>
 [[gnu::noinline]] void stream_tile(const float* x, const Slice& slice, float* totals) {
-  add_tile<Format, RowCount, Panels>(
-      x, slice, totals, [](size_t, const std::byte* quad) SAMEBIT_INLINE {
-        // Or GCC keeps loads in registers, and spills the chains.
-        if (RowCount > 1) asm volatile("" ::: "memory");
-        prefetch(quad + prefetch_distance(Panels), Format::kQuadBytes);
-      });
+  add_tile<Format, RowCount, Panels>(x, slice, totals, kFetchAhead<Format, RowCount, Panels>,
+                                     kNothing);
 }
 
-// For many rows: the weights were widened once. Meanwhile each tile fetches this many of the next.
-constexpr int kTilePrefetchBytes = kSegment / 4 * kCacheLine;
+// For the first of many rows: the same, and it leaves the widened weights for the other rows. Its
+// multiplications hide much of the time that widening would take alone.
+template <class Format>
+[[gnu::noinline]] void widening_tile(const float* x, const Slice& slice, float* totals,
+                                     LinearScratch& scratch) {
+  add_tile<Format, kWideningRows, 1>(x, slice, totals, kFetchAhead<Format, kWideningRows, 1>,
+                                     [&](size_t i, Vec left, Vec right) SAMEBIT_INLINE {
+                                       store(scratch.widened[i], left);
+                                       store(scratch.widened[i] + kLanes, right);
+                                     });
+}
 
 template <int RowCount>
-[[gnu::noinline]] void widened_tile(const float* x, const Slice& slice, float* totals,
-                                    const std::byte* next) {
-  add_tile<F32, RowCount, 1>(x, slice, totals, [&](size_t i, const std::byte*) SAMEBIT_INLINE {
-    __builtin_prefetch(next + i * (kCacheLine / 4));
-  });
+[[gnu::noinline]] void widened_tile(const float* x, const Slice& slice, float* totals) {
+  add_tile<F32, RowCount, 1>(x, slice, totals, kNothing, kNothing);
 }
 
+// Adds a slice of one panel to the totals of all rows.
 template <class Format>
-[[gnu::noinline]] void widen_slice(const Slice& slice, LinearScratch& scratch) {
-  each_line<Format>(slice.lines, slice.depth, [&](size_t i, Vec left, Vec right) SAMEBIT_INLINE {
-    store(scratch.widened[i], left);
-    store(scratch.widened[i] + kLanes, right);
-  });
-}
-
-// Adds a slice of one panel to the totals of all rows. `next` is the slice that will follow.
-template <class Format>
-void add_slice(const float* x, int rows, const Slice& slice, const std::byte* next, float* totals,
+void add_slice(const float* x, int rows, const Slice& slice, float* totals,
                LinearScratch& scratch) {
-  if (rows <= kStreamRows) {
-    return with_constant<kStreamRows>(
+  if (rows <= kTileRows) {
+    return with_constant<kTileRows>(
         rows, [&]<int RowCount> { stream_tile<Format, RowCount, 1>(x, slice, totals); });
   }
-  constexpr int kSliceBytes = Format::offset(kSegment);
-  const int fetched_by_tiles = ceil_div(rows, kTileRows) * kTilePrefetchBytes;
-  prefetch(next + fetched_by_tiles, kSliceBytes - fetched_by_tiles);
-  widen_slice<Format>(slice, scratch);
+  widening_tile<Format>(x, slice, totals, scratch);
   const Slice widened{reinterpret_cast<std::byte*>(scratch.widened), slice.scales, slice.depth};
-  each_tile<kTileRows>(rows, [&]<int RowCount>(int tile, int row) {
-    widened_tile<RowCount>(x + row * kSegment, widened, totals + row * kPanelWidth,
-                           next + min(tile * kTilePrefetchBytes, kSliceBytes));
+  each_tile<kTileRows>(rows - kWideningRows, [&]<int RowCount>(int, int first) {
+    const int row = kWideningRows + first;
+    widened_tile<RowCount>(x + row * kSegment, widened, totals + row * kPanelWidth);
   });
 }
 
@@ -151,11 +153,8 @@ struct FloatTiles {
         continue;
       }
       for (int p = 0; p < panels; ++p) {
-        const std::byte* next = input + depth < end
-                                    ? lines_at<Format>(weight, at + p, input + depth)
-                                    : lines_at<Format>(weight, at + p + 1, begin);
         with_lines<Format>(weight, at + p, input, [&]<class Own>(const std::byte* lines) {
-          add_slice<Own>(x, task.rows, {lines, scales_at(weight, at + p, input), depth}, next,
+          add_slice<Own>(x, task.rows, {lines, scales_at(weight, at + p, input), depth},
                          scratch.totals[panel + p][0], scratch);
         });
       }
