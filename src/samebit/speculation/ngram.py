@@ -2,33 +2,58 @@
 
 import sys
 from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
 
 from samebit.scheduler.sequence import Sequence
 from samebit.speculation.drafter import Drafter, Guess
 
+_PAST_AN_EDIT = 0  # a grade; the others are the lengths of exact matches
 
-class NgramDrafter(Drafter):
+
+@dataclass
+class _History:
     """Tokens are kept as the characters of a string, so that `rfind` does the searching."""
 
+    text: str = ""
+    distance: int | None = None  # back to the passage that the latest full-length match found
+
+
+class NgramDrafter(Drafter):
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
-        self._texts: dict[int, str] = {}
+        self._histories: dict[int, _History] = {}
 
     def guess(self, drafts: Mapping[Sequence, list[int]]) -> dict[Sequence, Guess]:
         guesses = {}
         for sequence, so_far in drafts.items():
-            known = self._texts.get(sequence.id, "")
-            known += _as_text(sequence.token_ids(len(known), sequence.known))
-            self._texts[sequence.id] = known
-            text = known + _as_text(so_far)
-            for length in range(min(self._longest, len(text) - 1), self._shortest - 1, -1):
-                if (start := text.rfind(text[-length:], 0, -1)) >= 0:
-                    guesses[sequence] = Guess(ord(text[start + length]), grade=length)
-                    break
+            history = self._histories.setdefault(sequence.id, _History())
+            history.text += _as_text(sequence.token_ids(len(history.text), sequence.known))
+            if guess := self._guess(history, history.text + _as_text(so_far)):
+                guesses[sequence] = guess
         return guesses
 
     def retain(self, running: Container[int]) -> None:
-        self._texts = {key: text for key, text in self._texts.items() if key in running}
+        self._histories = {key: kept for key, kept in self._histories.items() if key in running}
+
+    def _guess(self, history: _History, text: str) -> Guess | None:
+        if distance := _distance_to_match(text, self._longest):
+            history.distance = distance
+            return Guess(ord(text[-distance]), self._longest)
+        # A copy in which one token was replaced usually goes on where it was.
+        if (distance := history.distance) and distance + self._longest <= len(text):
+            tail = range(-self._longest, 0)
+            if sum(text[i] != text[i - distance] for i in tail) == 1:
+                return Guess(ord(text[-distance]), _PAST_AN_EDIT)
+        for length in reversed(range(self._shortest, self._longest)):
+            if distance := _distance_to_match(text, length):
+                return Guess(ord(text[-distance]), length)
+        return None
+
+
+def _distance_to_match(text: str, length: int) -> int | None:
+    """How far back the text last had the `length` tokens that it ends in."""
+    start = text.rfind(text[-length:], 0, -1)
+    return len(text) - length - start if start >= 0 else None
 
 
 def _as_text(token_ids: Iterable[int]) -> str:
