@@ -96,3 +96,4 @@ class ChunkResult(NamedTuple):
 class StepResult(NamedTuple):
     chunks: tuple[ChunkResult, ...]  # in the plan's order
     lost_pages: tuple[int, ...] = ()  # spills that failed
+    seconds: float = 1.0  # that the chunks took, which only the length of drafts may depend on

@@ -57,7 +57,7 @@ class Engine:
         result = self.runner.execute(plan)
         progress = self.scheduler.commit(plan, result)
         if self.speculator:
-            self.speculator.learn(progress, result.chunks)
+            self.speculator.learn(plan, result, progress)
             self.speculator.retain(self.scheduler.running)
         deltas = [self._delta(step) for step in progress]
         for delta in deltas:

@@ -1,6 +1,7 @@
 """Executes step plans."""
 
 import logging
+import time
 from collections.abc import Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
@@ -56,9 +57,11 @@ class Runner:
                 results[chunk.sequence_id] = ChunkResult(lost_pages=lost)
         ready = [chunk for chunk in plan.chunks if chunk.sequence_id not in results]
         ready.sort(key=lambda chunk: chunk.input.adapter or "")  # one product for each adapter
+        started = time.perf_counter()
         for chunk, result in zip(ready, self._isolate_failures(ready), strict=True):
             results[chunk.sequence_id] = result
-        return StepResult(tuple(results[chunk.sequence_id] for chunk in plan.chunks), unsaved)
+        in_order = tuple(results[chunk.sequence_id] for chunk in plan.chunks)
+        return StepResult(in_order, unsaved, time.perf_counter() - started)
 
     def _isolate_failures(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         try:

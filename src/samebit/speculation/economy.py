@@ -4,20 +4,56 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-# At about this many rows, a CPU's arithmetic takes as long as reading 16-bit weights does. Machines
-# with more cores for their memory could afford more, so this errs towards fewer drafts.
-BALANCED_ROWS = 6.0
 # The share of all time that may go into drafts that look unprofitable, to see if they still are.
 PROBE_SHARE = 0.02
-
-
 # A new drafter's first guesses are all sent, since too little is known to turn any down: this many,
 # or as many as this cost buys.
 TRIAL_GUESSES, TRIAL_COST = 8, 2.0
 
 
-def pass_cost(rows: float) -> float:
-    return math.hypot(1, rows / BALANCED_ROWS)
+def pass_cost(rows: float, balance: float) -> float:
+    """At `balance` rows, the arithmetic takes as long as reading the weights does."""
+    return math.hypot(1, rows / balance)
+
+
+class Balance:
+    """Finds this machine's balance from how long its steps take.
+
+    Speeds drift, so only neighbouring steps are compared. Each candidate keeps a fading sum of its
+    errors in the ratio of their times, and an error counts only so far: a stalled step is no news.
+    """
+
+    _CANDIDATES = tuple(1.5 * 1.15**power for power in range(28))
+    _FIRST_GUESS = 4.0
+
+    def __init__(self) -> None:
+        self._errors = {
+            rows: abs(math.log(rows / self._FIRST_GUESS)) / 4 for rows in self._CANDIDATES
+        }
+        self._previous: tuple[int, int, float] | None = None
+        self._drafted_steps, self._patience = 0, 8
+        self.rows = self._FIRST_GUESS
+
+    @property
+    def needs_plain_step(self) -> bool:
+        """Steps that all have drafts give little to compare. It asks less and less often."""
+        return self._drafted_steps >= self._patience
+
+    def record(self, streams: int, rows: int, seconds: float) -> None:
+        """Of a step that only decoded."""
+        if rows == streams and self.needs_plain_step:
+            self._patience = min(self._patience + 8, 128)
+        self._drafted_steps = self._drafted_steps + 1 if rows > streams else 0
+        previous, self._previous = self._previous, (streams, rows, seconds)
+        if not previous or previous[0] != streams or previous[1] == rows:
+            return
+        _, old_rows, old_seconds = previous
+        kept = 0.99 ** abs(math.log(rows / old_rows))  # steps that are much alike say little
+        for candidate, errors in self._errors.items():
+            expected = pass_cost(rows, candidate) / pass_cost(old_rows, candidate)
+            error = abs(math.log(seconds / old_seconds / expected))
+            self._errors[candidate] = kept * errors + min(error, 1.0)
+        self.rows = min(self._errors, key=self._errors.__getitem__)
 
 
 @dataclass
@@ -60,17 +96,18 @@ class Acceptance:
 class Ledger:
     """One step's expected cost and yield. An addition pays if it lowers the cost of a token."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, balance: float) -> None:
         self.drafting = 0.0
+        self._balance = balance
         self._rows = rows
         self._tokens = float(rows)
 
     @property
     def cost(self) -> float:
-        return pass_cost(self._rows) + self.drafting
+        return pass_cost(self._rows, self._balance) + self.drafting
 
     def pays(self, tokens: float, rows: int, drafting: float = 0.0) -> bool:
-        extra = pass_cost(self._rows + rows) - pass_cost(self._rows) + drafting
+        extra = pass_cost(self._rows + rows, self._balance) + self.drafting + drafting - self.cost
         return tokens * self.cost > extra * self._tokens
 
     def add_row(self, chance: float) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Container, Iterable, Mapping
 from samebit.scheduler.scheduler import Progress
 from samebit.scheduler.sequence import Sequence
 from samebit.speculation.drafter import Drafter, Guess
-from samebit.speculation.economy import BALANCED_ROWS, PROBE_SHARE, Acceptance, Ledger, pass_cost
-from samebit.step import ChunkResult
+from samebit.speculation.economy import PROBE_SHARE, Acceptance, Balance, Ledger, pass_cost
+from samebit.step import StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ class Speculator:
         self._most_tokens = most_tokens
         self._vocab_size = vocab_size
         self._acceptance = Acceptance(drafter.cost)
+        self._balance = Balance()
         self._guesses: dict[Sequence, list[Guess]] = {}  # of the step in flight, sent or not
         self._probe_credit = 0.0
         self._failures = 0
@@ -29,13 +30,16 @@ class Speculator:
 
     def propose(self, room: Mapping[Sequence, int], rows: int) -> dict[Sequence, list[int]]:
         """The scheduler's `Propose`. A drafter that fails proposes nothing."""
-        self._probe_credit = min(self._probe_credit + PROBE_SHARE * pass_cost(rows), 0.0)
+        # A step costs at least one pass, even if the balance is wrong.
+        self._probe_credit = min(self._probe_credit + PROBE_SHARE, 0.0)
         if self._steps_to_sit_out:
             self._steps_to_sit_out -= 1
             return {}
+        if self._balance.needs_plain_step and rows == len(room):
+            return {}
         self._guesses = {sequence: [] for sequence in room}
         try:
-            return self._draft(room, Ledger(rows))
+            return self._draft(room, Ledger(rows, self._balance.rows))
         except Exception:
             if not self._failures:
                 logger.exception("The drafter failed. Answers are unaffected, but may be slower.")
@@ -45,8 +49,11 @@ class Speculator:
             self.drafter.retain(())
             return {}
 
-    def learn(self, progress: Iterable[Progress], results: Iterable[ChunkResult]) -> None:
-        for step, result in zip(progress, results, strict=True):
+    def learn(self, plan: StepPlan, outcome: StepResult, progress: Iterable[Progress]) -> None:
+        rows = [len(chunk.input.token_ids) for chunk in plan.chunks]
+        if sum(rows) == sum(1 + chunk.drafts for chunk in plan.chunks):
+            self._balance.record(len(rows), sum(rows), outcome.seconds)
+        for step, result in zip(progress, outcome.chunks, strict=True):
             for guess, pick in zip(self._guesses.get(step.sequence, ()), step.picks, strict=False):
                 self._acceptance.record(guess.grade, guess.token_id == pick.token_id)
             if step.picks and result.hidden is not None:
@@ -81,7 +88,8 @@ class Speculator:
         """The sequences to make a first guess for."""
         if trials := self._acceptance.trials_left:
             return list(room)[:trials]
-        backlogs = {s: self.drafter.cost * self.drafter.backlog(s) / BALANCED_ROWS for s in room}
+        row_cost = self.drafter.cost / self._balance.rows
+        backlogs = {sequence: row_cost * self.drafter.backlog(sequence) for sequence in room}
         expected = self._acceptance.overall
         worthwhile = [
             sequence
@@ -102,4 +110,4 @@ class Speculator:
         return not self.drafter.cost or ledger.pays(tokens, count, self._round_cost(count))
 
     def _round_cost(self, sequences: int) -> float:
-        return self.drafter.cost * pass_cost(sequences)
+        return self.drafter.cost * pass_cost(sequences, self._balance.rows)
