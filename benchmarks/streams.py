@@ -4,6 +4,7 @@ import random
 import time
 
 from samebit import EngineArgs, SamplingParams
+from samebit.bench.rounds import DEFAULT_TOKEN_IDS
 from samebit.engine.startup import build_engine
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
@@ -14,7 +15,7 @@ def greedy(tokens: int) -> SamplingParams:
 
 
 def random_ids(count: int) -> list[int]:
-    return random.choices(range(1000, 30000), k=count)
+    return random.choices(DEFAULT_TOKEN_IDS, k=count)
 
 
 class Stepped:

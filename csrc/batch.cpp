@@ -49,6 +49,7 @@ Batch::Batch(const std::vector<ChunkInput>& inputs, int block_size, int width) {
         {rows(), count, start, slots.data(), runs.data(), static_cast<int>(runs.size())});
     note_embeddings(input, width);
     note_adapter(input);
+    rows_ += count;
     longest = std::max(longest, start + count);
     token_ids.insert(token_ids.end(), ids.begin(), ids.end());
     row_slots.insert(row_slots.end(), slots.begin() + start, slots.end());
@@ -67,8 +68,7 @@ void Batch::narrow() {
     rows = {first, kept_before(rows.first + rows.count) - first, rows.adapter};
   }
   std::erase_if(adapted, [](const AdaptedRows& rows) { return rows.count == 0; });
-  for (size_t i = 0; i < kept.size(); ++i) token_ids[i] = token_ids[kept[i]];
-  token_ids.resize(kept.size());
+  rows_ = static_cast<int>(kept.size());
 }
 
 void Batch::note_embeddings(const ChunkInput& input, int width) {

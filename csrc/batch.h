@@ -36,9 +36,9 @@ struct Batch {
   Batch(const std::vector<ChunkInput>& inputs, int block_size, int width);
   Batch(const Batch&) = delete;
 
-  int rows() const { return static_cast<int>(token_ids.size()); }
+  int rows() const { return rows_; }
 
-  // Drops all but the `kept` rows, which then count from zero. No attention or RoPE can follow.
+  // Drops all but the `kept` rows, which then count from zero. Only row-wise ops can follow.
   void narrow();
 
   std::vector<int> kept;                             // ascending
@@ -54,6 +54,7 @@ struct Batch {
   void note_embeddings(const ChunkInput& input, int width);
   void note_adapter(const ChunkInput& input);
 
+  int rows_ = 0;
   std::vector<std::vector<int>> slots_;  // what `chunks` point into
   std::vector<std::vector<SlotRun>> runs_;
 };

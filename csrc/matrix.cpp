@@ -4,13 +4,12 @@
 #include <cstring>
 
 #include "require.h"
+#include "rounding.h"
 
 namespace samebit {
 namespace {
 
 constexpr int kWholeRow = 1 << 30;  // a group that no row outgrows
-
-size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 
 size_t element_bytes(WeightType type) {
   if (type == WeightType::kFp8 || type == WeightType::kInt8) return 1;
@@ -29,7 +28,7 @@ Matrix::Matrix(const Device& device, WeightType type, int outputs, int inputs,
   require(length > 0 && (length % kSegment == 0 || kSegment % length == 0),
           "a group must divide a segment, or be whole segments");
   const size_t width = kernels_.panel_width;
-  const size_t lines = is_int8 ? ceil_div(inputs, kActivationGroup) * kActivationGroup : inputs;
+  const size_t lines = is_int8 ? round_up(inputs, kActivationGroup) : inputs;
   packed_ = {
       .data = nullptr,
       .type = type,
@@ -41,7 +40,7 @@ Matrix::Matrix(const Device& device, WeightType type, int outputs, int inputs,
       .groups = element_bytes(type) == 1 ? static_cast<int>(ceil_div(inputs, length)) : 0,
       .misfits = nullptr,
   };
-  const size_t weight_bytes = ceil_div(panels() * packed_.panel_bytes, 64) * 64;
+  const size_t weight_bytes = round_up(panels() * packed_.panel_bytes, 64);
   size_bytes_ = weight_bytes + panels() * width * packed_.groups * sizeof(float);
   const auto pages = std::make_shared<Pages>(size_bytes_);
   packed_.data = memory_.emplace_back(pages, pages->data()).get();
@@ -82,20 +81,18 @@ void Matrix::fill_quantized(int first_output, std::span<const float> rows) {
   const bool is_int8 = packed_.type == WeightType::kInt8;
   require(is_int8 || packed_.groups == 1, "only int8, and FP8 by row, are made at load");
   const StrictFloatMode mode;
-  std::vector<uint8_t> numbers(is_int8 ? 0 : rows.size());
-  std::vector<float> scales(count_rows(first_output, rows.size(), inputs()));
-  for (size_t row = 0; row < scales.size(); ++row) {
-    const float* values = &rows[row * inputs()];
+  std::vector<uint8_t> numbers(inputs());
+  for (int row = 0, count = count_rows(first_output, rows.size(), inputs()); row < count; ++row) {
+    const float* values = &rows[size_t(row) * inputs()];
     require(kernels_.all_finite(values, inputs()), "it holds a NaN or an infinity");
     if (is_int8) {
-      kernels_.pack_int8(packed_, first_output + static_cast<int>(row), values);
+      kernels_.pack_int8(packed_, first_output + row, values);
     } else {
-      scales[row] = kernels_.quantize_fp8(values, inputs(), &numbers[row * inputs()]);
+      const float scale = kernels_.quantize_fp8(values, inputs(), numbers.data());
+      fill(first_output + row, std::as_bytes(std::span(numbers)));
+      fill_scales(first_output + row, {&scale, 1});
     }
   }
-  if (is_int8) return;
-  fill(first_output, std::as_bytes(std::span(numbers)));
-  fill_scales(first_output, scales);
 }
 
 void Matrix::seal() {

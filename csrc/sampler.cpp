@@ -211,14 +211,13 @@ class RowSampler {
   std::span<const uint32_t> nucleus(const float* logits, size_t count, int64_t needed) {
     // Each round drops light tokens, which raises the bar for the next. It is far cheaper than
     // selection for as long as it drops many.
-    for (size_t before = SIZE_MAX; count < before - before / 8;) {
+    for (size_t before = SIZE_MAX; count + before / 8 < before;) {
       const float bar = nucleus_bar(mass_of(count) - needed, count);
       before = std::exchange(count, 0);
       for (size_t i = 0; i < before; ++i) {
         const uint32_t id = ids_[count] = ids_[i];
         count += scores_[id] >= bar;
       }
-      if (count == before) break;
     }
     Place* end = std::transform(ids_, ids_ + count, places_,
                                 [&](uint32_t id) { return place_of(logits[id], id); });

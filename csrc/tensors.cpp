@@ -3,13 +3,10 @@
 #include <cstring>
 
 #include "require.h"
+#include "rounding.h"
 
 namespace samebit {
 namespace {
-
-size_t round_up(size_t value, size_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
 
 size_t element_bytes(CacheType type) { return type == CacheType::kFp8 ? 1 : 2; }
 

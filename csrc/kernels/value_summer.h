@@ -86,7 +86,7 @@ class ValueSummer {
   void weigh(int q, const float* scores, float peak) {
     const int begin = round_down(max(0, group_->begins[q] - from_), kSumLanes);
     const int end = min(kSegment, group_->ends[q] - from_);
-    add_to_lanes(sums_ + q * (width() + kSumLanes) + width(), begin, end,
+    add_to_lanes(sums_ + q * sums_width(group_->args.cache) + width(), begin, end,
                  [&](int i) SAMEBIT_INLINE {
                    const Vec weight = exp(load(scores + i) - splat(peak));
                    store(weights_[q % kTileQueries] + i, weight * load(scales_ + i));
@@ -117,7 +117,7 @@ class ValueSummer {
     chains.extend(shared_begin, shared_end, weight, value);
     chains.extend(shared_end, end, weight, value, visible);
     float* const sums = sums_ + channel;
-    const size_t stride = width() + kSumLanes;
+    const size_t stride = sums_width(group_->args.cache);
     chains.each([&](int q, int v) SAMEBIT_INLINE {
       float* total = sums + (first + q) * stride + v * kLanes;
       store(total, load(total) + chains.sums[q][v]);

@@ -108,9 +108,9 @@ class ArrayOps:
         )
         out, last = forward.output(range(len(keys))), len(keys) - 1
         # The last row is done again in a step of its own, which takes the paths of decoding.
-        blocks = tuple(range(last // _BLOCK_SIZE + 1))
-        forward.run([Chunk(0, ModelInput(last, (last,)), blocks, ())], _BLOCK_SIZE, {})
-        out[last] = forward.output([0])
+        forward.run([_chunk(ModelInput(last, (last,)))], _BLOCK_SIZE, {})
+        if forward.output([0]).tobytes() != out[last].tobytes():
+            out[last] = np.nan  # at most one of the two is right
         return out.reshape(queries.shape)
 
     def logprobs(self, logits: Floats) -> Floats:
@@ -143,7 +143,10 @@ class ArrayOps:
         """Each input goes in as an embedding table whose rows are looked up in order."""
         rows, tables = len(inputs[0]), [self.matrix(x) for x in inputs]
         forward = self._backend.compile(lambda ops: op(ops, *map(ops.embed, tables)), rows)
-        blocks = tuple(range((start + rows) // _BLOCK_SIZE + 1))
         given = ModelInput(start, tuple(range(rows)), adapter=adapter and "only")
-        forward.run([Chunk(0, given, blocks, ())], _BLOCK_SIZE, {"only": adapter})
+        forward.run([_chunk(given)], _BLOCK_SIZE, {"only": adapter})
         return forward
+
+
+def _chunk(given: ModelInput) -> Chunk:
+    return Chunk(0, given, tuple(range(given.end // _BLOCK_SIZE + 1)), ())

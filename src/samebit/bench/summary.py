@@ -84,13 +84,12 @@ def _result(measured: Measurements, name: str, index: int) -> Result:
     gaps = [gap for streams in rounds for gap in _gaps(streams)]
     percentiles = {f"p{p}": float(np.percentile(gaps, p)) for p in (50, 90, 99)} if gaps else None
     bandwidth_share, fma_share = _shares(server, load, seconds, measured.limits)
-    length = load.length
     return Result(
         workload=name,
         url=server.url,
         seconds=seconds,
         output_tokens_per_second=load.streams * load.output / median(seconds),
-        total_tokens_per_second=load.streams * length / median(seconds),
+        total_tokens_per_second=load.streams * load.length / median(seconds),
         first_token_seconds=median(map(_first_token, rounds)),
         between_tokens_seconds=percentiles,
         tokens_per_chunk=load.output / fmean(len(s.chunks) for streams in rounds for s in streams),

@@ -17,7 +17,7 @@ from samebit.errors import ModelError
 from samebit.loading.checkpoint import read_safetensors
 from samebit.loading.files import read_json
 from samebit.loading.settings import validated
-from samebit.loading.weights import WeightLoader, finite, listed
+from samebit.loading.weights import WeightLoader, listed
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def load_adapter(
     if not (folder / WEIGHTS_FILE).is_file():
         raise ModelError(f"{folder} has no {WEIGHTS_FILE}. Weights are read from safetensors only.")
     tensors = {tensor.name: tensor for tensor in read_safetensors(folder / WEIGHTS_FILE)}
-    loader = WeightLoader(tensors, backend, transient=True)
+    loader = WeightLoader(tensors, backend, is_adapter=True)
     updates, scales = [], {}
     for module, (base, _) in linears.items():
         if config.targets(module):
@@ -94,8 +94,6 @@ def load_adapter(
     if not updates:
         raise ModelError(f"In {CONFIG_FILE}, target_modules matches no linear layer of the model.")
     loader.refuse_leftovers()
-    for tensor in tensors.values():  # as a training run that diverged leaves them
-        finite(tensor.floats(), tensor.name)
     if isinstance(names := config.target_modules, list) and (
         unmatched := [name for name in names if not any(_matches([name], m) for m in linears)]
     ):

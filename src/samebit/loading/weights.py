@@ -36,7 +36,8 @@ class WeightLoader:
 
     Names and shapes are thus all checked before the slow part begins. `layout` describes an FP8
     checkpoint. `quantize` rounds the linear layers of one that holds no FP8, and for int8 the head
-    too. Matrices that are `transient` are not sealed, so that each frees its memory by itself.
+    too. An adapter's matrices are not sealed, so that each frees its memory by itself, and they are
+    checked for the NaNs that a training run leaves when it diverges.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class WeightLoader:
         layout: Fp8Layout | None = None,
         *,
         quantize: Literal["fp8", "int8"] | None = None,
-        transient: bool = False,
+        is_adapter: bool = False,
     ) -> None:
         self.linears: dict[str, Linear] = {}
         self._tensors = tensors
@@ -54,7 +55,7 @@ class WeightLoader:
         self._layout = layout
         self.holds_fp8 = any(tensor.dtype == FP8 for tensor in tensors.values())
         self._quantize = None if self.holds_fp8 else quantize
-        self._transient = transient
+        self._is_adapter = is_adapter
         self._uses: dict[str, _Use] = {}
         self._copies: dict[str, str] = {}
 
@@ -136,9 +137,11 @@ class WeightLoader:
         digest = hashlib.sha256(json.dumps([tensor.dtype, tensor.shape, *treatment]).encode())
         for first, slab in tensor.slabs():
             digest.update(slab.data)
+            if self._is_adapter:
+                finite(widen(slab, tensor.dtype), name)
             if use:
                 use.take(first, slab)
-        if use and use.matrix and not self._transient:
+        if use and use.matrix and not self._is_adapter:
             use.matrix.seal()
         return digest.hexdigest()
 
