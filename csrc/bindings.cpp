@@ -47,6 +47,12 @@ Draw draw_from(nb::handle object) {
   read(object, "biases", draw.biases);
   read(object, "banned_ids", draw.banned_ids);
   read(object, "allowed_ids", draw.allowed_ids);
+  if (const nb::object bits = object.attr("allowed_bits"); !bits.is_none()) {
+    const auto bytes = nb::cast<nb::bytes>(bits);
+    const auto* first = static_cast<const uint8_t*>(bytes.data());
+    draw.allowed_bits.emplace(first, first + bytes.size());
+  }
+  read(object, "processed_logprobs", draw.processed_logprobs);
   return draw;
 }
 

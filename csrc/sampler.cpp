@@ -19,6 +19,7 @@ constexpr int kLargestVocabulary = 1 << 22;  // the total mass must fit in 63 bi
 // A search passes over this many tokens at once where none of them could count.
 constexpr int kBlock = 128;
 constexpr float kMasked = -INFINITY;
+constexpr float kProcessedFloor = -9999.0f;
 
 // A token's place in the ranking as one integer: higher logits first, then lower ids.
 using Place = uint64_t;
@@ -50,11 +51,17 @@ class RowSampler {
   bool answer(const float* logits, const Query& query, Pick& pick) {
     if (!kernels_.all_finite(logits, size_)) return false;
     const Draw* draw = std::get_if<Draw>(&query.token);
-    const std::optional<int> token =
-        draw ? sample(adjust(logits, *draw), *draw) : std::get<int>(query.token);
-    if (!token) return false;
-    pick.token_id = *token;
-    if (query.top_count) score(logits, pick);
+    if (!draw) {
+      pick.token_id = std::get<int>(query.token);
+    } else if (!sample(adjust(logits, *draw), *draw, pick.token_id)) {
+      return false;
+    }
+    if (!query.top_count) return true;
+    if (draw && draw->processed_logprobs) {
+      score(processed(), kProcessedFloor, pick);
+    } else {
+      score(logits, -FLT_MAX, pick);
+    }
     return true;
   }
 
@@ -63,11 +70,11 @@ class RowSampler {
     return kernels_.maximum(x + first, std::min(kBlock, size_ - first));
   }
 
-  void score(const float* logits, Pick& pick) {
+  void score(const float* logits, float floor, Pick& pick) {
     const float peak = kernels_.maximum(logits, size_);
     const auto log_total = static_cast<float>(fixed_log(kernels_.sum_exp(logits, size_, peak)));
     const auto logprob = [&](uint32_t id) {
-      return std::max(logits[id] - peak - log_total, -FLT_MAX);
+      return std::max(logits[id] - peak - log_total, floor);
     };
     const float own = logits[pick.token_id];
     pick.logprob = logprob(pick.token_id);
@@ -81,10 +88,17 @@ class RowSampler {
     for (size_t i = 0; i < top.size(); ++i) pick.top[i] = {id_at(top[i]), logprob(id_at(top[i]))};
   }
 
+  // The scores of the tokens that the last draw chose among, and the floor for all others.
+  const float* processed() {
+    std::fill_n(weights_, size_, kProcessedFloor);
+    for (const uint32_t id : candidates_) weights_[id] = std::max(scores_[id], kProcessedFloor);
+    return weights_;
+  }
+
   // The logits after biases, penalties and masks.
   const float* adjust(const float* logits, const Draw& draw) {
     if (draw.biases.empty() && draw.prompt_ids.empty() && draw.output_ids.empty() &&
-        draw.banned_ids.empty() && !draw.allowed_ids) {
+        draw.banned_ids.empty() && !draw.allowed_ids && !draw.allowed_bits) {
       return logits;
     }
     if (draw.allowed_ids) {
@@ -93,10 +107,21 @@ class RowSampler {
     } else {
       std::copy_n(logits, size_, adjusted_);
     }
+    if (draw.allowed_bits) mask(*draw.allowed_bits);
     for (const int id : draw.banned_ids) adjusted_[id] = kMasked;
     for (const auto& [id, bias] : draw.biases) adjusted_[id] += static_cast<float>(bias);
     penalise(draw);
     return adjusted_;
+  }
+
+  void mask(std::span<const uint8_t> allowed) {
+    for (int first = 0; first < size_; first += 8) {
+      const uint8_t bits = size_t(first / 8) < allowed.size() ? allowed[first / 8] : 0;
+      if (bits == 0xFF) continue;
+      for (int id = first; id < std::min(size_, first + 8); ++id) {
+        if (!(bits >> (id - first) & 1)) adjusted_[id] = kMasked;
+      }
+    }
   }
 
   void penalise(const Draw& draw) {
@@ -120,17 +145,25 @@ class RowSampler {
     }
   }
 
-  std::optional<int> sample(const float* logits, const Draw& draw) {
+  // False if every token is masked.
+  bool sample(const float* logits, const Draw& draw, int& token_id) {
     const float peak = kernels_.maximum(logits, size_);
-    if (peak == kMasked) return std::nullopt;
-    const auto temperature = static_cast<float>(draw.temperature);
-    if (temperature == 0.0f) {
-      int first = 0;
-      while (peak_of_block(logits, first) < peak) first += kBlock;
-      return static_cast<int>(std::find(logits + first, logits + size_, peak) - logits);
+    if (peak == kMasked) return false;
+    if (const auto temperature = static_cast<float>(draw.temperature); temperature != 0.0f) {
+      kernels_.temper(logits, size_, peak, temperature, scores_, weights_);
+      candidates_ = filter(logits, draw);
+      token_id = gumbel_arg_max(candidates_, draw.noise);
+      return true;
     }
-    kernels_.temper(logits, size_, peak, temperature, scores_, weights_);
-    return gumbel_arg_max(filter(logits, draw), draw.noise);
+    int first = 0;
+    while (peak_of_block(logits, first) < peak) first += kBlock;
+    token_id = static_cast<int>(std::find(logits + first, logits + size_, peak) - logits);
+    if (draw.processed_logprobs) {
+      kernels_.temper(logits, size_, peak, 1.0f, scores_, weights_);
+      std::iota(ids_, ids_ + size_, 0);
+      candidates_ = {ids_, size_t(size_)};
+    }
+    return true;
   }
 
   // The ids that pass min_p, then top_k, then top_p, in no particular order.
@@ -264,6 +297,7 @@ class RowSampler {
   float* const scores_;
   float* const weights_;
   uint32_t* const ids_;
+  std::span<const uint32_t> candidates_;
 };
 
 void check(const Query& query, int rows, int vocabulary) {

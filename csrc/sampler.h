@@ -20,6 +20,8 @@ struct Draw {
   std::vector<std::pair<int, double>> biases;
   std::vector<int> banned_ids;
   std::optional<std::vector<int>> allowed_ids;
+  std::optional<std::vector<uint8_t>> allowed_bits;
+  bool processed_logprobs;
 };
 
 struct Query {

@@ -51,6 +51,7 @@ def draws(draw):
         "biases": st.lists(st.tuples(st.integers(0, len(logits) - 1), st.floats(-100, 100))),
         "banned_ids": ids,
         "allowed_ids": ids.map(lambda some: [0, *some]),
+        "allowed_bits": st.binary(max_size=100).map(lambda bits: b"\x65" + bits),
     }
     required = {"seed": st.integers(-(2**63), 2**63 - 1), "choice": st.integers(0, 99)}
     return logits, draw(st.fixed_dictionaries(required, optional=optional))
@@ -65,6 +66,19 @@ def test_draws_equal_the_specification(ops, case):
     assert [pick.token_id for pick in picks] == [
         spec.draw(logits, position=p, **setting) for p in range(4)
     ]
+
+
+@given(draws())
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_processed_logprobs_equal_the_specification_and_leave_the_draw_alone(ops, case):
+    logits, setting = case
+    plain, processed = ops.pick(
+        logits, [Query(0, Draw(**setting, processed_logprobs=mode), 0) for mode in (False, True)]
+    )
+    del setting["seed"], setting["choice"]
+    expected = spec.processed_logprobs(logits, **setting)
+    assert same_bits(ops.processed_logprobs(logits, **setting), expected)
+    assert (processed.token_id, processed.logprob) == (plain.token_id, expected[plain.token_id])
 
 
 @given(logit_rows(), st.integers(0, 30), st.data())
@@ -109,6 +123,17 @@ def true_distribution(logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0)
     p[order[top_k or len(p) :]] = 0
     p[order[np.cumsum(p[order]) - p[order] >= top_p * p.sum()]] = 0
     return p / p.sum()
+
+
+def test_processed_logprobs_are_those_of_the_true_distribution(fastest):
+    logits = np.random.default_rng(1).normal(size=40).astype(np.float32)
+    setting = {"temperature": 2, "top_k": 20, "top_p": 0.8}
+    logprobs, p = (
+        fastest.processed_logprobs(logits, **setting),
+        true_distribution(logits, **setting),
+    )
+    np.testing.assert_allclose(np.exp(logprobs), p, atol=1e-7)
+    assert set(logprobs[p == 0]) == {-9999}
 
 
 @pytest.mark.parametrize("counter", ["seed", "choice", "position"])

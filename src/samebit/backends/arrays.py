@@ -114,9 +114,10 @@ class ArrayOps:
         return out.reshape(queries.shape)
 
     def logprobs(self, logits: Floats) -> Floats:
-        (pick,) = self.pick(logits, [Query(0, 0, len(logits))])
-        assert pick is not None
-        return np.array([logprob for _, logprob in sorted(pick.top)], np.float32)
+        return self._all_logprobs(logits, 0)
+
+    def processed_logprobs(self, logits: Floats, **settings: Any) -> Floats:
+        return self._all_logprobs(logits, Draw(**settings, processed_logprobs=True))
 
     def draw(self, logits: Floats, **settings: Any) -> int:
         (pick,) = self.pick(logits, [Query(0, Draw(**settings), None)])
@@ -127,6 +128,11 @@ class ArrayOps:
         """Puts the queries to one row of logits."""
         one = np.ones((1, 1), np.float32)
         return self._run(lambda ops, x: x, one).pick(self.matrix(logits), queries)
+
+    def _all_logprobs(self, logits: Floats, token: int | Draw) -> Floats:
+        (pick,) = self.pick(logits, [Query(0, token, len(logits))])
+        assert pick is not None
+        return np.array([logprob for _, logprob in sorted(pick.top)], np.float32)
 
     def _product(self, x: Floats, layer: Linear, adapter: Adapter = None) -> Floats:
         return self._run(lambda ops, x: ops.linear(x, layer)[0], x, adapter=adapter).output(

@@ -24,10 +24,14 @@ class Draw(NamedTuple):
     biases: Sequence[tuple[int, float]] = ()
     banned_ids: Sequence[int] = ()
     allowed_ids: Sequence[int] | None = None
+    allowed_bits: bytes | None = (
+        None  # a bit for each id, lowest first; ids past the end are masked
+    )
+    processed_logprobs: bool = False  # a pick's logprobs are of what was sampled, not of raw logits
 
 
 class Pick(NamedTuple):
-    """A token that was drawn or scored, with the logprobs of the raw logits if they were wanted."""
+    """A token that was drawn or scored, with its logprobs if they were wanted."""
 
     token_id: int
     logprob: float | None = None

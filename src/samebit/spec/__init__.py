@@ -17,7 +17,7 @@ from samebit.spec.layers import (
     rope,
     swiglu,
 )
-from samebit.spec.sampler import draw, logprobs
+from samebit.spec.sampler import draw, logprobs, processed_logprobs
 
 __all__ = [
     "add",
@@ -30,6 +30,7 @@ __all__ = [
     "linear_int8",
     "linear_quantized",
     "logprobs",
+    "processed_logprobs",
     "rms_norm",
     "rope",
     "swiglu",

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from samebit.spec.numbers import Floats, exp, f32, lane_sum, log, log_ratio
 
 LARGEST = np.finfo(np.float32).max
 WORD = 2**32
+PROCESSED_FLOOR = np.float32(-9999)
 
 
 def logprobs(logits: Floats) -> Floats:
@@ -40,11 +42,27 @@ def noise(seed: int, choice: int, position: int, token_id: int) -> float:
 
 
 def draw(
+    logits: Floats, *, seed: int = 0, choice: int = 0, position: int = 0, **settings: Any
+) -> int:
+    """The token at output position `position` of choice `choice`."""
+    scores = candidates(logits, **settings)
+    if f32(settings.get("temperature", 1)) == 0:
+        return next(iter(scores))
+    noisy = {token: score + noise(seed, choice, position, token) for token, score in scores.items()}
+    return max(noisy, key=lambda token: (noisy[token], -token))
+
+
+def processed_logprobs(logits: Floats, **settings: Any) -> Floats:
+    """Of the distribution that `draw` samples. A token that is left out has the floor."""
+    scores = np.full(len(logits), PROCESSED_FLOOR)
+    for token, score in candidates(logits, **settings).items():
+        scores[token] = max(f32(score), PROCESSED_FLOOR)
+    return f32(np.maximum(logprobs(scores), PROCESSED_FLOOR))
+
+
+def candidates(
     logits: Floats,
     *,
-    seed: int = 0,
-    choice: int = 0,
-    position: int = 0,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float = 1.0,
@@ -57,8 +75,9 @@ def draw(
     biases: Sequence[tuple[int, float]] = (),
     banned_ids: Sequence[int] = (),
     allowed_ids: Sequence[int] | None = None,
-) -> int:
-    """The token at output position `position` of choice `choice`."""
+    allowed_bits: bytes | None = None,
+) -> dict[int, float]:
+    """The tokens that pass every mask and filter, best first, with their scores."""
     logits = logits.copy()
     for token, bias in biases:
         logits[token] += f32(bias)
@@ -71,9 +90,12 @@ def draw(
         logits[token] = logits[token] - f32(frequency_penalty) * f32(count) - f32(presence_penalty)
 
     unmasked = set(range(len(logits)) if allowed_ids is None else allowed_ids) - set(banned_ids)
+    if allowed_bits is not None:
+        bits = int.from_bytes(allowed_bits, "little")
+        unmasked = {token for token in unmasked if bits >> token & 1}
     ranking = sorted(unmasked, key=lambda token: (-logits[token], token))
-    if f32(temperature) == 0:
-        return ranking[0]
+    if f32(temperature) == 0:  # a greedy draw has no use for temperature or filters
+        temperature, top_k, top_p, min_p = 1, None, 1, 0
 
     scores = f32((logits[ranking] - logits[ranking[0]]) / f32(temperature))
     weights = exp(scores)
@@ -81,7 +103,4 @@ def draw(
     if top_p < 1:
         masses = np.cumsum((weights[kept] * f32(2**40)).astype(np.int64))
         kept = kept[: np.searchsorted(masses, math.ceil(top_p * float(masses[-1]))) + 1]
-    noisy: dict[int, float] = {
-        ranking[i]: float(scores[i]) + noise(seed, choice, position, ranking[i]) for i in kept
-    }
-    return max(noisy, key=lambda token: (noisy[token], -token))
+    return {ranking[i]: float(scores[i]) for i in kept}

@@ -109,6 +109,14 @@ def _draws(ops: Any) -> object:
     return [ops.draw(logits, seed=-i, position=i, **settings[i % 4]) for i in range(8)]
 
 
+def _processed(ops: Any) -> object:
+    logits, mask = _numbers(300, scale=4), _numbers(9).tobytes()
+    return [
+        ops.processed_logprobs(logits, temperature=t, top_p=0.9, allowed_bits=mask)
+        for t in (0, 0.7)
+    ]
+
+
 CASES = (
     Case("linear, bfloat16", "3fd60caebd35b741", lambda ops: _linear(ops, "bfloat16")),
     Case("linear, float16", "7d4df252c5521671", lambda ops: _linear(ops, "float16")),
@@ -154,6 +162,7 @@ CASES = (
         "c98db51be2d2104e",
         lambda ops: _attention(ops, 390, 2, None),
     ),
+    Case("processed logprobs under a mask", "bd96839f8f55b97e", _processed),
 )
 
 
