@@ -1,17 +1,24 @@
 """One stream with each drafter against the same stream without.
 
-The two engines take steps in turn, so that a noisy neighbour slows both. Times are of whole
-requests from a cold cache. It borrows from the tests, and needs their packages.
+The two take steps in turn, so that a noisy neighbour slows both. They share one copy of the
+weights, because in a virtual machine two copies can be read at speeds a fifth apart. Times are of
+whole requests from a cold cache. It borrows from the tests, and needs their packages.
 
 Usage: python -m benchmarks.speculation [MODEL]
 """
 
+import copy
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.streams import LARGE, Stepped
 from samebit import SamplingParams
+from samebit.engine.core import Engine
+from samebit.loading.hub import ModelSource
+from samebit.loading.settings import read_settings
+from samebit.scheduler.scheduler import Scheduler
+from samebit.scheduler.tables import BlockTables
 from tests.support.answers import SMOL
 from tests.support.drafters import mlp_config, write_mlp
 from tests.support.real import smol, write_like_smol
@@ -41,8 +48,22 @@ GREEDY = SamplingParams(temperature=0, max_tokens=96)
 
 
 class Stream(Stepped):
-    def __init__(self, model: str, drafter: str | Path | None = None) -> None:
+    def __init__(self, model: str, drafter: str | Path) -> None:
         super().__init__(model, speculative_model=drafter)
+
+    def without_drafts(self) -> "Stream":
+        plain, runner, keeps_hidden = (
+            copy.copy(self),
+            self.engine.runner,
+            self.engine.runner.keeps_hidden,
+        )
+        tables = BlockTables(blocks=200, block_size=runner.shape.block_size, caching=False)
+        tables.pool.acquire((), 100)  # those that the other stream uses
+        plain.engine = Engine(
+            self.admission.model, Scheduler(self.engine.scheduler.limits, tables), runner
+        )
+        runner.keeps_hidden = keeps_hidden
+        return plain
 
     def start(self, text: str) -> None:
         self.tokens, self.seconds = [], 0.0
@@ -51,8 +72,8 @@ class Stream(Stepped):
         self.add(template.render([{"role": "user", "content": text}]), GREEDY)
 
 
-def compare(label: str, plain: Stream, drafted: Stream, texts: list[str]) -> None:
-    times = []
+def compare(label: str, drafted: Stream, texts: list[str]) -> None:
+    plain, times = drafted.without_drafts(), []
     for text in texts:
         plain.start(text)
         drafted.start(text)
@@ -67,19 +88,18 @@ def compare(label: str, plain: Stream, drafted: Stream, texts: list[str]) -> Non
 
 
 def main(model: str = LARGE) -> None:
-    plain = Stream(model)
-    compare("n-gram, editing", plain, Stream(model, "[ngram]"), EDITS)
-    compare("n-gram, chat", plain, Stream(model, "[ngram]"), QUESTIONS)
-    compare("135M draft model, chat", plain, Stream(model, SMOL), QUESTIONS)
+    compare("n-gram, editing", Stream(model, "[ngram]"), EDITS)
+    compare("n-gram, chat", Stream(model, "[ngram]"), QUESTIONS)
+    compare("135M draft model, chat", Stream(model, SMOL), QUESTIONS)
     with TemporaryDirectory() as scratch:
         config, tensors = smol()
         tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][::-1].copy()
         scrambled = write_like_smol(Path(scratch, "model"), config, tensors)
-        compare("scrambled draft model, chat", plain, Stream(model, scrambled), QUESTIONS[:2])
-        served = plain.admission.model
-        shape = mlp_config(served.hidden_size, served.vocab_size, inner_dim=1024, tie_weights=True)
+        compare("scrambled draft model, chat", Stream(model, scrambled), QUESTIONS[:2])
+        target = read_settings(ModelSource(model).folder, {}).config
+        shape = mlp_config(target.hidden_size, target.vocab_size, inner_dim=1024, tie_weights=True)
         untrained = write_mlp(Path(scratch, "mlp"), shape)
-        compare("untrained MLP speculator, chat", plain, Stream(model, untrained), QUESTIONS[:2])
+        compare("untrained MLP speculator, chat", Stream(model, untrained), QUESTIONS[:2])
 
 
 if __name__ == "__main__":
