@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find csrc -type f)
-EXTRA_TESTS := reference or emulated or examples or packaging
+EXTRA_TESTS := reference or clients or emulated or examples or packaging
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -19,7 +19,7 @@ chat: .venv/.samebit
 test: .venv/.samebit .venv/.group-test
 	$(BIN)/pytest -q -m "not ($(EXTRA_TESTS))" $(ARGS)
 
-test-extras: .venv/.samebit .venv/.group-test .venv/.reference
+test-extras: .venv/.samebit .venv/.group-test .venv/.group-extras
 	$(BIN)/pytest -q -m "$(EXTRA_TESTS)" $(ARGS)
 
 lint: .venv/.samebit .venv/.group-lint
@@ -51,8 +51,4 @@ bench: .venv/.samebit
 
 .venv/.group-%: .venv/.created pyproject.toml
 	$(PIP) --group $*
-	@touch $@
-
-.venv/.reference: .venv/.created pyproject.toml
-	$(PIP) --editable ".[reference]"
 	@touch $@

@@ -19,6 +19,7 @@ from samebit.errors import (
 )
 from samebit.inputs.embeddings import InputEmbeddings
 from samebit.sampling.params import RequestOutputKind, SamplingParams
+from samebit.sampling.structured import GuidedDecodingParams, StructuredOutputsParams
 from samebit.version import __version__
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "EngineArgs",
     "EngineDeadError",
     "GenerationError",
+    "GuidedDecodingParams",
     "InputEmbeddings",
     "InvalidRequestError",
     "LoRARequest",
@@ -40,6 +42,7 @@ __all__ = [
     "RequestOutputKind",
     "SamebitError",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "__version__",

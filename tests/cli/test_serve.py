@@ -7,6 +7,7 @@ import pytest
 from samebit import EngineArgs, __version__
 from samebit.cli.main import run
 from samebit.server import listener
+from samebit.server.options import ApiOptions, HttpOptions
 from tests.support.answers import SMOL
 from tests.support.http import CHAT, HELLO, post
 from tests.support.servers import server_process
@@ -44,14 +45,15 @@ def test_under_a_seed_a_prompt_repeats_and_a_signal_ends_the_server_quietly(tiny
         first, second = (post(server, CHAT, messages=HELLO, max_tokens=9) for _ in range(2))
         assert (first["choices"], first["seed"]) == (second["choices"], second["seed"])
         server.process.send_signal(stop)
-        assert server.process.wait(30) in (0, 130, -stop)
+        assert server.process.wait(30) == (0 if stop == signal.SIGTERM else 130)
         assert "Use n for several different answers" in server.log()
         assert "Traceback" not in server.log() and "POST" not in server.log()
 
 
 def test_flags_take_vllms_names_with_dashes_or_underscores(monkeypatch):
     calls = []
-    monkeypatch.setattr(listener, "serve", lambda args, **options: calls.append((args, options)))
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    monkeypatch.setattr(listener, "serve", lambda *settings: calls.append(settings))
     line = (
         "serve org/my_model --served_model_name a_b c --max_model_len=2K --seed -1 "
         "--no-enable-prefix-caching --gpu-memory-utilization 0.5 --disable-log-stats "
@@ -67,14 +69,9 @@ def test_flags_take_vllms_names_with_dashes_or_underscores(monkeypatch):
         disable_log_stats=True,
         hf_overrides={"a_b": 1},
     )
-    options = {
-        "host": "127.0.0.1",
-        "port": 8000,
-        "model_names": ["a_b", "c"],
-        "lora_modules": (),
-        "log_level": "info",
-    }
-    assert calls == [(expected, options)]
+    assert calls == [
+        (expected, ApiOptions(model_names=["a_b", "c"]), HttpOptions(api_keys=["key"]))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -90,6 +87,14 @@ def test_flags_take_vllms_names_with_dashes_or_underscores(monkeypatch):
         ("serve --served-model-name a org/b", "Put MODEL before the flags"),
         ("serve --port 0 --max-model-len long", "--max-model-len must be"),
         ("chat ~nobody-here/x", "is not a folder"),
+        ("serve --enable-auto-tool-choice", "needs --tool-call-parser"),
+        ("serve --tool-call-parser pythonic", "one of hermes, mistral, llama3_json"),
+        ("serve --port 0 --reasoning-parser granite", "one of qwen3, deepseek_r1"),
+        ("serve --port 0 --logprobs-mode raw_logits", "--logprobs-mode must be"),
+        ("serve --allowed-origins *", "JSON list"),
+        ("serve --allow-credentials", "need --allowed-origins"),
+        ("serve --api-key=", "cannot be empty"),
+        ("serve --config missing.yaml", "Cannot read --config"),
         ("dance", "dance"),
     ],
 )

@@ -12,7 +12,15 @@ from functools import cache
 
 import pytest
 
-from samebit import LLM, AsyncEngineArgs, AsyncLLM, InputEmbeddings, LoRARequest, SamplingParams
+from samebit import (
+    LLM,
+    AsyncEngineArgs,
+    AsyncLLM,
+    InputEmbeddings,
+    LoRARequest,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from tests.support.adapters import write_adapter
 from tests.support.answers import answer, internals, token_ids
 from tests.support.checkpoints import VOCAB, numbers, tiny_config, tiny_tensors, write_checkpoint
@@ -30,6 +38,7 @@ SAMPLING = [
     *({"repetition_penalty": 1.3}, {"frequency_penalty": -0.5}, {"presence_penalty": 1}),
     *({"logit_bias": {2: 5, 90: 6}}, {"allowed_token_ids": [2, 90, 91, 92]}, {"ignore_eos": True}),
 ]
+FORMS = [StructuredOutputsParams(json_object=True), StructuredOutputsParams(regex="(the [a-c]+ )+")]
 
 
 class World:
@@ -83,6 +92,12 @@ class World:
             prompt["input_embeddings"] = [InputEmbeddings(rows[:30], 21, 51)]
         elif kind > 0.9 and "prompt_logprobs" not in settings:
             prompt = {"prompt_embeds": rows[: len(ids)]}
+        if draw.random() < 0.15 and not settings.keys() & {
+            "min_tokens",
+            "ignore_eos",
+            "allowed_token_ids",
+        }:
+            settings["structured_outputs"] = draw.choice(FORMS)
         params = SamplingParams(
             seed=draw.randrange(3), logprobs=2, max_tokens=draw.randint(1, 40), **settings
         )

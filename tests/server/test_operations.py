@@ -1,25 +1,16 @@
 """Health, metrics, and clients that go away."""
 
-import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from samebit.step import ChunkResult, StepResult
 from tests.support.answers import token_ids
-from tests.support.http import COMPLETIONS, events, post
+from tests.support.http import COMPLETIONS, events, open_request, post
 from tests.support.servers import metrics, server_thread, wait_until
 from tests.support.stepping import Turnstile
 
 LONG = {"prompt": token_ids(0, 100), "max_tokens": 300, "ignore_eos": True}
-
-
-def open_request(server, body):
-    connection, content = socket.create_connection(("127.0.0.1", server.port)), json.dumps(body)
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
-    connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
-    return connection
 
 
 @pytest.mark.parametrize("stream", [False, True])

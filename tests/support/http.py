@@ -1,6 +1,7 @@
 """Raw calls to a server, for what the official client hides."""
 
 import json
+import socket
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -20,13 +21,26 @@ def events(server, path, **body):
     return [json.loads(line.removeprefix("data: ")) for line in lines]
 
 
+def open_request(server, body):
+    """Sends a completion request, and reads nothing."""
+    connection, content = socket.create_connection(("127.0.0.1", server.port)), json.dumps(body)
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+    connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
+    return connection
+
+
 def joined(chunks):
     """The choices of a stream, put together as a client would."""
     choices = {}
     for choice in (choice for chunk in chunks for choice in chunk["choices"]):
         so_far = choices.get(choice["index"])
         assert not so_far or so_far["finish_reason"] is None
+        if calls := choice.get("delta", {}).get("tool_calls"):
+            choice["delta"]["tool_calls"] = {call.pop("index"): call for call in calls}
         choices[choice["index"]] = _join(so_far, choice)
+    for choice in choices.values():
+        if calls := choice.get("delta", {}).get("tool_calls"):
+            choice["delta"]["tool_calls"] = [calls[index] for index in range(len(calls))]
     return [
         {"message" if k == "delta" else k: v for k, v in choices[i].items()}
         for i in sorted(choices)
@@ -36,4 +50,4 @@ def joined(chunks):
 def _join(old, new):
     if isinstance(old, dict):
         return old | {key: _join(old.get(key), value) for key, value in new.items()}
-    return old + new if isinstance(old, str | list) else new
+    return old + (new or old[:0]) if isinstance(old, str | list) else new

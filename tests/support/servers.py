@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,9 +17,9 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from samebit import EngineArgs
-from samebit.engine.background import BackgroundEngine
+from samebit.server.api import Api
 from samebit.server.app import create_app
-from samebit.server.catalog import Catalog
+from samebit.server.options import ApiOptions, HttpOptions
 
 
 def wait_until(condition, seconds=60):
@@ -40,13 +40,14 @@ def clients(url, **extras):
 
 
 @contextmanager
-def server_thread(model, **settings):
+def server_thread(model, *, api=None, http=None, **settings):
+    api_options = ApiOptions(model_names=["tiny", "alias"], **api or {})
     with (
-        closing(BackgroundEngine(EngineArgs(model, **settings))) as background,
+        Api(EngineArgs(model, **settings), api_options) as opened,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = create_app(background, Catalog(background.admission, ["tiny", "alias"]))
+        app, background = create_app(opened, HttpOptions(**http or {})), opened.engine
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -6,10 +6,12 @@ import inspect
 import json
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from samebit.cli.config_file import apply_config
 from samebit.engine.args import DEFAULT_MODEL, EngineArgs, flag
 from samebit.errors import ConfigError
 
@@ -23,22 +25,31 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     settings = [setting for setting in dataclasses.fields(EngineArgs) if setting.name != "model"]
 
     @functools.wraps(command)
-    def run(*, model_argument: str | None, model: str | None, **options: Any) -> None:
+    def run(*, context: typer.Context, model_argument: str | None, **options: Any) -> None:
+        model, _ = options.pop("model"), options.pop("config")
+        if model_argument and model == (context.default_map or {}).get("model"):
+            model = None  # the command line overrides the file
         models = {model_argument, model} - {None}
         if len(models) > 1:
             raise ConfigError("Name the model once: as an argument, or with --model.")
-        if not models and any(isinstance(x, list | tuple) and len(x) > 1 for x in options.values()):
+        typed = (
+            value for name, value in options.items() if name not in (context.default_map or {})
+        )
+        if not models and any(isinstance(x, list | tuple) and len(x) > 1 for x in typed):
             raise ConfigError("Put MODEL before the flags: one of them took it as its own value.")
         given = {setting.name: _value(setting, options.pop(setting.name)) for setting in settings}
         command(EngineArgs(*models, **given), **options)  # type: ignore[arg-type]
 
     _, *own = inspect.signature(command).parameters.values()
+    config = typer.Option(is_eager=True, callback=apply_config, help="A YAML file of flags.")
     parameters = [
+        inspect.Parameter("context", _KEYWORD, annotation=typer.Context),
         _parameter(
             "model_argument", str | None, None, typer.Argument(metavar="MODEL", help=_MODEL_HELP)
         ),
         *(parameter.replace(kind=_KEYWORD) for parameter in own),
         _parameter("model", str | None, None, typer.Option(help="The same as MODEL.")),
+        _parameter("config", Path | None, None, config),
         *map(_flag_for, settings),
     ]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

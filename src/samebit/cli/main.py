@@ -8,12 +8,13 @@ import typer
 
 from samebit.cli.bench import bench
 from samebit.cli.chat import chat
+from samebit.cli.run_batch import run_batch
 from samebit.cli.serve import serve
 from samebit.errors import SamebitError
 from samebit.version import __version__
 
 # As in vLLM, these flags take every word up to the next flag.
-_LIST_FLAGS = {"--served-model-name", "--lora-modules"}
+_LIST_FLAGS = {"--served-model-name", "--lora-modules", "--api-key"}
 
 app = typer.Typer(
     add_completion=False,
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(chat)
+app.command()(run_batch)
 app.command()(bench)
 
 
@@ -61,13 +63,14 @@ def run(arguments: Sequence[str]) -> int:
 def _respelt(arguments: Sequence[str]) -> Iterator[str]:
     """Underscores in flags become dashes, and a list flag is repeated before each of its words."""
     flag, words = "", 0
+    list_flags = _LIST_FLAGS if "bench" not in arguments[:1] else ()  # its URLs may follow its key
     for argument in arguments:
         if argument.startswith("-"):
             name, equals, value = argument.partition("=")
             flag, words = name.replace("_", "-") if name.startswith("--") else name, bool(equals)
             yield flag + equals + value
         else:
-            if flag in _LIST_FLAGS and words:
+            if flag in list_flags and words:
                 yield flag
             words += 1
             yield argument

@@ -1,26 +1,56 @@
 """`samebit serve`."""
 
+import json
 import logging
+import os
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import typer
 
+from samebit.cli import api_flags
 from samebit.cli.engine_flags import with_engine_flags
 from samebit.cli.logs import log_to_stderr
 from samebit.engine.args import EngineArgs
+from samebit.errors import ConfigError, brief
+from samebit.server.options import ApiOptions, HttpOptions
+
+_DEFAULT = HttpOptions()
 
 
 @with_engine_flags
 def serve(
     args: EngineArgs,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    served_model_name: Annotated[
-        list[str] | None, typer.Option(help="One or more names for the model. Default: MODEL.")
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = _DEFAULT.host,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="0 takes a free one.")
+    ] = _DEFAULT.port,
+    served_model_name: api_flags.ServedModelName = None,
+    lora_modules: api_flags.LoraModules = None,
+    enable_auto_tool_choice: api_flags.EnableAutoToolChoice = False,
+    tool_call_parser: api_flags.ToolCallParser = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(help="One or more keys, of which a request needs one. Default: VLLM_API_KEY."),
     ] = None,
-    lora_modules: Annotated[
-        list[str] | None, typer.Option(help="One or more adapters to serve, as name=path.")
-    ] = None,
+    allowed_origins: Annotated[
+        str, typer.Option(help="A JSON list of the origins that browsers may call from.")
+    ] = "[]",
+    allowed_methods: Annotated[str, typer.Option(help="A JSON list, for those origins.")] = '["*"]',
+    allowed_headers: Annotated[str, typer.Option(help="A JSON list, for those origins.")] = '["*"]',
+    allow_credentials: Annotated[
+        bool, typer.Option("--allow-credentials", help="Let those origins send cookies.")
+    ] = False,
+    max_body_mib: Annotated[
+        int, typer.Option(min=1, help="A larger request gets a 413.")
+    ] = _DEFAULT.max_body_mib,
+    max_queued_seqs: Annotated[
+        int, typer.Option(min=0, help="Past this many beyond --max-num-seqs, requests get a 429.")
+    ] = _DEFAULT.max_queued_seqs,
+    shutdown_timeout: Annotated[
+        int,
+        typer.Option(min=0, max=10**6, help="Seconds that requests get to finish after a signal."),
+    ] = _DEFAULT.shutdown_timeout,
     uvicorn_log_level: Annotated[
         Literal["trace", "debug", "info", "warning", "error", "critical"],
         typer.Option(help="The level of the HTTP server's own log."),
@@ -30,11 +60,33 @@ def serve(
     from samebit.server import listener  # the other commands need not wait for FastAPI to load
 
     log_to_stderr(logging.INFO)
-    listener.serve(
-        args,
-        host=host,
-        port=port,
+    api_options = ApiOptions(
         model_names=served_model_name or (),
         lora_modules=lora_modules or (),
+        enable_auto_tool_choice=enable_auto_tool_choice,
+        tool_call_parser=tool_call_parser,
+    )
+    from_environment = os.environ.get("VLLM_API_KEY")
+    options = HttpOptions(
+        host=host,
+        port=port,
         log_level=uvicorn_log_level,
+        api_keys=api_key or ([from_environment] if from_environment else ()),
+        allowed_origins=_strings("--allowed-origins", allowed_origins),
+        allowed_methods=_strings("--allowed-methods", allowed_methods),
+        allowed_headers=_strings("--allowed-headers", allowed_headers),
+        allow_credentials=allow_credentials,
+        max_body_mib=max_body_mib,
+        max_queued_seqs=max_queued_seqs,
+        shutdown_timeout=shutdown_timeout,
+    )
+    listener.serve(args, api_options, options)
+
+
+def _strings(flag: str, text: str) -> tuple[str, ...]:
+    with suppress(ValueError):
+        if isinstance(items := json.loads(text), list) and all(isinstance(x, str) for x in items):
+            return tuple(items)
+    raise ConfigError(
+        f"""{flag} must be a JSON list of strings, such as '["*"]', not {brief(text)}."""
     )

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from samebit.engine.adapters import AdapterStore
+from samebit.engine.form import Demands, Form, resolve_form
 from samebit.engine.prompts import Prompt, ReadPrompt, read_prompt
 from samebit.engine.served import ServedModel
 from samebit.errors import InvalidRequestError, brief
@@ -33,6 +34,7 @@ class Request:
     seed: int
     max_tokens: int  # no more than the context has room for
     stop_ids: frozenset[int]
+    form: Form
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:
@@ -57,8 +59,12 @@ class Admission:
         adapter: LoadedAdapter | None = None,
         add_special_tokens: bool = True,
         seed_source: int | str | None = None,
+        demands: Demands | None = None,
     ) -> Request:
-        """Under an engine seed, a missing seed derives from `seed_source`, or else the prompt."""
+        """Under an engine seed, a missing seed derives from `seed_source`, or else the prompt.
+
+        Compiling a grammar can take seconds.
+        """
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"Expected SamplingParams, not {brief(params)}.")
         model, params = self.model, dataclasses.replace(params)
@@ -84,6 +90,7 @@ class Admission:
             seed=self._seed(params, read.input, seed_source),
             max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
             stop_ids=stop_ids,
+            form=resolve_form(model, read.real_ids, params, demands or Demands()),
         )
 
     def _fitted(self, prompt: ReadPrompt, params: SamplingParams) -> ReadPrompt:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from samebit.errors import ConfigError, brief, did_you_mean
 from samebit.sampling.params import INT32_MAX, SEED_RANGE
 from samebit.text.chat_template import DEFAULT_TODAY
+from samebit.text.reasoning import REASONING_PARSERS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -78,6 +79,11 @@ class EngineArgs:
         _Rule(f"a date such as {DEFAULT_TODAY}", _is_date),
         "The date that templates see as today.",
     )
+    reasoning_parser: str | None = _setting(
+        None,
+        _one_of(*REASONING_PARSERS),
+        "qwen3 or deepseek_r1. Chats give their reasoning apart, and grammars leave it free.",
+    )
 
     quantization: str | None = _setting(
         None,
@@ -141,6 +147,11 @@ class EngineArgs:
 
     max_logprobs: int = _setting(
         20, _integer(0, INT32_MAX), "Most alternatives a request may ask for."
+    )
+    logprobs_mode: str = _setting(
+        "raw_logprobs",
+        _one_of("raw_logprobs", "processed_logprobs"),
+        "processed_logprobs gives an output's logprobs after penalties, temperature and filters.",
     )
     seed: int | None = _setting(
         None,

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Hashable
 from contextlib import aclosing
+from functools import partial
 from typing import Self
 
 from samebit.engine.adapters import LoRARequest
@@ -24,7 +25,7 @@ class AsyncLLM(EngineHandle):
 
     def __init__(self, engine_args: EngineArgs) -> None:
         super().__init__(engine_args)
-        # A future, because an abort may come while the request's adapter is still loading.
+        # A future, because an abort may come while an adapter loads or a grammar compiles.
         self._live: dict[Hashable, asyncio.Future[Request | None]] = {}
 
     @classmethod
@@ -51,9 +52,11 @@ class AsyncLLM(EngineHandle):
             adapter = (
                 None if lora_request is None else await asyncio.to_thread(resolve, lora_request)
             )
-            request = background.admission.admit(
-                request_id, prompt, sampling_params, adapter=adapter
+            admit = partial(
+                background.admission.admit, request_id, prompt, sampling_params, adapter=adapter
             )
+            compiles = isinstance(sampling_params, SamplingParams) and sampling_params.structure()
+            request = await asyncio.to_thread(admit) if compiles else admit()
             admitted.set_result(request)  # whoever awaits it resumes after the submission below
             async with aclosing(background.stream([request])) as stream:
                 async for _, output in stream:

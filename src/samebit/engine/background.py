@@ -31,7 +31,7 @@ class BackgroundEngine:
         self.args = args
         self.model = self.admission.model
         self.stats = Stats(
-            self.engine.scheduler,
+            self.engine,
             log_stats=not args.disable_log_stats,
             log_requests=not args.disable_log_requests,
         )
@@ -46,7 +46,7 @@ class BackgroundEngine:
         """Outputs with their request's index. Closing the generator aborts what is unfinished."""
         mailbox = BlockingMailbox(self.model, requests)
         try:
-            self._submit(mailbox)
+            self._submit(mailbox, paced=False)
             while not mailbox.finished:
                 mailbox.ready.wait()
                 mailbox.ready.clear()
@@ -58,10 +58,10 @@ class BackgroundEngine:
     async def stream(
         self, requests: Sequence[Request]
     ) -> AsyncGenerator[tuple[int, RequestOutput]]:
-        """As `results`, for an event loop."""
+        """As `results`, for an event loop, whose callers must take turns."""
         mailbox = AsyncMailbox(self.model, requests)
         try:
-            self._submit(mailbox)
+            self._submit(mailbox, paced=True)
             while not mailbox.finished:
                 await mailbox.ready.wait()
                 mailbox.ready.clear()
@@ -90,8 +90,8 @@ class BackgroundEngine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _submit(self, mailbox: Mailbox) -> None:
-        self._send(partial(self._add, mailbox, time.monotonic()))
+    def _submit(self, mailbox: Mailbox, *, paced: bool) -> None:
+        self._send(partial(self._add, mailbox, time.monotonic(), paced))
 
     def _send(self, command: Callable[[], object]) -> None:
         with self._death_lock:
@@ -122,12 +122,12 @@ class BackgroundEngine:
             mailbox.put(EngineDeadError(self._death))
         wake(waiting)
 
-    def _add(self, mailbox: Mailbox, arrived: float) -> None:
+    def _add(self, mailbox: Mailbox, arrived: float, paced: bool) -> None:
         self._mailboxes |= dict.fromkeys(mailbox.requests, mailbox)
         if self._death is None:
             for request in mailbox.requests:
                 self.stats.arrived(request, arrived)
-                self.engine.add(request)
+            self.engine.add(*mailbox.requests, paced=paced)
 
     def _abort(self, requests: Iterable[Request]) -> None:
         if self._death is None:

@@ -1,17 +1,21 @@
 """The one loop: the scheduler plans a step, the runner executes it, the scheduler commits it."""
 
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from samebit.cache.keys import root_key
 from samebit.engine.admission import Request
 from samebit.engine.served import ServedModel
 from samebit.engine.stopping import TextStopChecker
+from samebit.errors import GenerationError, InvalidRequestError, SamebitError
 from samebit.runner.runner import Runner
 from samebit.sampling.draw import DrawRule, Pick
+from samebit.scheduler.pacer import Pacer
 from samebit.scheduler.scheduler import Progress, Scheduler
 from samebit.scheduler.sequence import Finish, Sequence
 from samebit.speculation.speculator import Speculator
+from samebit.text.grammar import GrammarMasks
 
 
 class Delta(NamedTuple):
@@ -24,13 +28,14 @@ class Delta(NamedTuple):
     prompt_picks: tuple[Pick, ...] = ()
     cached_tokens: int = 0
     finish: Finish | None = None
-    error: str | None = None
+    error: SamebitError | None = None
 
 
 class _Choice(NamedTuple):
     request: Request
     number: int
     text: TextStopChecker
+    masks: GrammarMasks | None
 
 
 class Engine:
@@ -44,6 +49,7 @@ class Engine:
         speculator: Speculator | None = None,
     ) -> None:
         self.scheduler = scheduler
+        self.pacer = Pacer(scheduler)
         self.runner = runner
         self.speculator = speculator
         runner.keeps_hidden = bool(speculator and speculator.drafter.wants_hidden)
@@ -59,38 +65,26 @@ class Engine:
         if self.speculator:
             self.speculator.learn(plan, result, progress)
             self.speculator.retain(self.scheduler.running)
+        self.pacer.release()
         deltas = [self._delta(step) for step in progress]
         for delta in deltas:
             if delta.error:
                 self.abort(delta.request)
         return deltas
 
-    def add(self, request: Request) -> None:
-        params = request.params
-        self._unfinished[request] = {}
-        if request.adapter:
-            self.runner.adapters[request.adapter.digest] = request.adapter.weights
-        for number in range(params.n):
-            text = TextStopChecker(self._model, request)
-            sequence = Sequence(
-                id=next(self._sequence_ids),
-                prompt=request.input,
-                root_key=root_key(self._model.fingerprint, request.cache_salt),
-                max_tokens=request.max_tokens,
-                draws=DrawRule(params, request.seed, number, request.real_ids, request.stop_ids),
-                stop_checker=text,
-                top_count=params.logprobs,
-                prompt_top_count=params.prompt_logprobs if number == 0 else None,
-            )
-            self.scheduler.add(sequence)
-            self._choices[sequence] = _Choice(request, number, text)
-            self._unfinished[request][sequence] = None
+    def add(self, *requests: Request, paced: bool = False) -> None:
+        """If they are `paced`, they leave room for other callers."""
+        sequences = [sequence for request in requests for sequence in self._open(request)]
+        if paced:
+            self.pacer.add(sequences)
+        else:
+            for sequence in sequences:
+                self.scheduler.add(sequence)
 
     def abort(self, request: Request) -> list[Delta]:
         """Ends whatever is left of a request."""
         sequences = list(self._unfinished.get(request, ()))
-        for sequence in sequences:
-            self.scheduler.remove(sequence)
+        self.pacer.remove(sequences)
         return [self._delta(Progress(sequence, finish=Finish("abort"))) for sequence in sequences]
 
     def reset_prefix_cache(self) -> None:
@@ -101,9 +95,35 @@ class Engine:
     def is_live(self, request: Request) -> bool:
         return request in self._unfinished
 
+    def _open(self, request: Request) -> Iterable[Sequence]:
+        params, grammar = request.params, request.form.grammar
+        self._unfinished[request] = {}
+        if request.adapter:
+            self.runner.adapters[request.adapter.digest] = request.adapter.weights
+        for number in range(params.n):
+            text = TextStopChecker(self._model, request)
+            masks = GrammarMasks(grammar) if grammar else None
+            draws = DrawRule(
+                *(params, request.seed, number, request.real_ids, request.stop_ids, masks),
+                processed_logprobs=self._model.processed_logprobs,
+            )
+            sequence = Sequence(
+                id=next(self._sequence_ids),
+                prompt=request.input,
+                root_key=root_key(self._model.fingerprint, request.cache_salt),
+                max_tokens=request.max_tokens,
+                draws=draws,
+                stop_checker=text,
+                top_count=params.logprobs,
+                prompt_top_count=params.prompt_logprobs if number == 0 else None,
+            )
+            self._choices[sequence] = _Choice(request, number, text, masks)
+            self._unfinished[request][sequence] = None
+        return self._unfinished[request]
+
     def _delta(self, progress: Progress) -> Delta:
         sequence, ended = progress.sequence, bool(progress.finish or progress.error)
-        request, number, text = self._choices[sequence]
+        request, number, text, masks = self._choices[sequence]
         if ended:
             del self._choices[sequence], self._unfinished[request][sequence]
             if not self._unfinished[request]:
@@ -116,5 +136,11 @@ class Engine:
             progress.prompt_picks,
             sequence.cached_tokens or 0,
             progress.finish,
-            progress.error,
+            _failure(progress.error, masks) if progress.error else None,
         )
+
+
+def _failure(message: str, masks: GrammarMasks | None) -> SamebitError:
+    if masks and masks.error:
+        return InvalidRequestError(f"The grammar cannot be followed any further: {masks.error}")
+    return GenerationError(message)

@@ -19,6 +19,7 @@ from samebit.engine.outputs import RequestOutput
 from samebit.engine.prompts import Prompt, chat_prompt
 from samebit.errors import InvalidRequestError, brief
 from samebit.sampling.params import RequestOutputKind, SamplingParams
+from samebit.text.tools import clean_tools
 
 Message: TypeAlias = Mapping[str, Any]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
@@ -67,9 +68,10 @@ class LLM(EngineHandle):
         lora_request: Adapters = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """As `generate`, for one conversation or a list of them."""
+        """As `generate`, for one conversation or a list of them. `tools` go into the prompt."""
         is_batch = (
             isinstance(messages, list | tuple)
             and messages
@@ -82,6 +84,7 @@ class LLM(EngineHandle):
                 lambda _, array: array,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
+                tools=clean_tools(() if tools is None else tools),
                 variables=chat_template_kwargs,
             )
             for conversation in (messages if is_batch else [messages])

@@ -76,7 +76,9 @@ def chat_prompt(
         arrays.append(decode(where, data))
         return f"{mark}{len(arrays) - 1}{mark}"
 
-    text = model.chat_template().render(messages, embed=embed, **options)
+    text = model.chat_template(with_tools=bool(options.get("tools"))).render(
+        messages, embed=embed, **options
+    )
     if not arrays:
         return {"prompt": text}
     pieces = re.split(rf"{mark}(\d+){mark}", text)

@@ -7,6 +7,7 @@ from typing import Any
 from samebit.engine.costs import ModelCosts
 from samebit.errors import InvalidRequestError, brief
 from samebit.text.chat_template import ChatTemplate
+from samebit.text.grammar import GrammarCompiler
 from samebit.text.tokenizer import Tokenizer
 
 
@@ -16,6 +17,10 @@ class ServedModel:
     fingerprint: str
     tokenizer: Tokenizer
     template: ChatTemplate | None
+    tool_template: ChatTemplate | None  # only if the model has one apart
+    grammars: GrammarCompiler
+    reasoning_parser: str | None
+    processed_logprobs: bool
     vocab_size: int
     hidden_size: int
     max_model_len: int
@@ -24,7 +29,9 @@ class ServedModel:
     sampling_defaults: Mapping[str, Any]
     costs: ModelCosts
 
-    def chat_template(self) -> ChatTemplate:
+    def chat_template(self, *, with_tools: bool = False) -> ChatTemplate:
+        if with_tools and self.tool_template:
+            return self.tool_template
         if self.template is None:
             raise InvalidRequestError(
                 "This model has no chat template. Give one with --chat-template.", "messages"

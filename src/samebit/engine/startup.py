@@ -31,7 +31,8 @@ from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.tables import BlockTables
 from samebit.speculation.config import SpeculativeConfig
 from samebit.speculation.setup import Target, prepare_speculator
-from samebit.text.chat_template import ChatTemplate, find_template
+from samebit.text.chat_template import ChatTemplate, find_template, find_tool_template
+from samebit.text.grammar import GrammarCompiler
 from samebit.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class _Text(NamedTuple):
     folder: Path
     tokenizer: Tokenizer
     template: ChatTemplate | None
+    tool_template: ChatTemplate | None
 
 
 def build_engine(given: EngineArgs) -> tuple[Admission, Engine]:
@@ -133,12 +135,16 @@ def _speculative_config(args: EngineArgs) -> SpeculativeConfig | None:
 
 def _open_text(args: EngineArgs, source: ModelSource) -> _Text:
     folder = ModelSource(args.tokenizer).folder if args.tokenizer else source.folder
-    tokenizer, template = Tokenizer(folder), find_template(folder, args.chat_template)
-    if template is None:
-        return _Text(folder, tokenizer, None)
-    return _Text(
-        folder, tokenizer, ChatTemplate(template, tokenizer.special_tokens, args.chat_template_date)
+    tokenizer, today = Tokenizer(folder), args.chat_template_date
+    sources = (
+        find_template(folder, args.chat_template),
+        find_tool_template(folder) if args.chat_template is None else None,
     )
+    templates = (
+        None if text is None else ChatTemplate(text, tokenizer.special_tokens, today)
+        for text in sources
+    )
+    return _Text(folder, tokenizer, *templates)
 
 
 def _served(
@@ -163,11 +169,19 @@ def _served(
     }
     if (kv_format := _kv_format(args)) != "float16":
         identity["kv_cache"] = kv_format
+    if text.tool_template:
+        identity["tool_template"] = text.tool_template.source
+    if processed := args.logprobs_mode == "processed_logprobs":
+        identity["logprobs_mode"] = args.logprobs_mode
     return ServedModel(
         name=args.model,
         fingerprint=fingerprint(backend.arithmetic, identity),
         tokenizer=text.tokenizer,
         template=text.template,
+        tool_template=text.tool_template,
+        grammars=GrammarCompiler(text.tokenizer, config.vocab_size, eos_token_ids),
+        reasoning_parser=args.reasoning_parser,
+        processed_logprobs=processed,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         max_model_len=pool.max_model_len,

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from samebit.engine.admission import Request
-from samebit.engine.core import Delta
+from samebit.engine.core import Delta, Engine
 from samebit.errors import brief
-from samebit.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +38,12 @@ class _Timing:
 class Stats:
     """The engine's thread writes it. Any thread may read the totals and the scheduler's gauges."""
 
-    def __init__(self, scheduler: Scheduler, *, log_stats: bool, log_requests: bool) -> None:
+    def __init__(self, engine: Engine, *, log_stats: bool, log_requests: bool) -> None:
         self.prompt_tokens = 0
         self.generation_tokens = 0
-        self.counts = scheduler.counts
+        self.counts = engine.scheduler.counts
         self.observer: LatencyObserver | None = None
-        self._scheduler = scheduler
+        self._scheduler, self._pacer = engine.scheduler, engine.pacer
         self._log_stats, self._log_requests = log_stats, log_requests
         self._timings: dict[Request, _Timing] = {}
         self._logged = (time.monotonic(), 0, 0)
@@ -55,7 +54,7 @@ class Stats:
 
     @property
     def waiting(self) -> int:
-        return len(self._scheduler.waiting)
+        return len(self._scheduler.waiting) + self._pacer.held
 
     @property
     def kv_usage(self) -> float:

@@ -13,7 +13,10 @@ class TextStopChecker:
         self._request = request
         self._eos_token_ids = model.eos_token_ids - set(params.stop_token_ids or ())
         self._detokenizer = Detokenizer(
-            model.tokenizer, request.real_ids, skip_special_tokens=params.skip_special_tokens
+            model.tokenizer,
+            request.real_ids,
+            skip_special_tokens=params.skip_special_tokens,
+            markers=request.form.markers,
         )
         self._stops = StopStrings(
             params.stop_strings, include_stop=params.include_stop_str_in_output

@@ -6,7 +6,6 @@ from samebit.engine.admission import Request
 from samebit.engine.core import Delta
 from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from samebit.engine.served import ServedModel
-from samebit.errors import GenerationError
 from samebit.sampling.draw import Pick
 from samebit.sampling.params import RequestOutputKind
 from samebit.scheduler.sequence import Finish
@@ -38,7 +37,7 @@ class Transcript:
 
     def add(self, delta: Delta) -> None:
         if delta.error:
-            raise GenerationError(delta.error)
+            raise delta.error
         choice = self._choices[delta.choice]
         self._prompt_logprobs += map(self._entry, delta.prompt_picks)
         choice.text += delta.text

@@ -1,7 +1,7 @@
 """One token's worth of sampling, as plain values."""
 
 from collections.abc import Sequence, Set
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from samebit.sampling.params import SamplingParams
 
@@ -39,8 +39,13 @@ class Pick(NamedTuple):
     top: Sequence[tuple[int, float]] = ()  # in order of rank
 
 
+class Constraint(Protocol):
+    def allowed_bits(self, output_ids: Sequence[int], drafts: Sequence[int]) -> bytes | None:
+        """For the token after these. From one call to the next, `output_ids` only grows."""
+
+
 class DrawRule:
-    """Makes the draws of one choice of a request. It keeps no state between them."""
+    """Makes the draws of one choice of a request. Each depends only on the tokens before it."""
 
     def __init__(
         self,
@@ -49,7 +54,11 @@ class DrawRule:
         choice: int,
         prompt_ids: Sequence[int],
         stop_ids: Set[int],
+        constraint: Constraint | None = None,
+        *,
+        processed_logprobs: bool = False,
     ) -> None:
+        self._constraint = constraint
         repeats = params.repetition_penalty != 1
         self._reads_output = repeats or bool(params.frequency_penalty or params.presence_penalty)
         self._min_tokens = params.min_tokens
@@ -67,12 +76,15 @@ class DrawRule:
             prompt_ids=tuple(set(prompt_ids)) if repeats else (),
             biases=tuple((params.logit_bias or {}).items()),
             allowed_ids=params.allowed_token_ids and tuple(params.allowed_token_ids),
+            processed_logprobs=processed_logprobs and params.logprobs is not None,
         )
 
-    def after(self, output_ids: Sequence[int]) -> Draw:
-        """The draw of the token that follows `output_ids`."""
+    def after(self, output_ids: Sequence[int], drafts: Sequence[int] = ()) -> Draw:
+        """The draw of the token that follows `output_ids` and then `drafts`."""
+        position, constraint = len(output_ids) + len(drafts), self._constraint
         return self._draw._replace(
-            position=len(output_ids),
-            output_ids=tuple(output_ids) if self._reads_output else (),
-            banned_ids=self._stop_ids if len(output_ids) < self._min_tokens else (),
+            position=position,
+            output_ids=(*output_ids, *drafts) if self._reads_output else (),
+            banned_ids=self._stop_ids if position < self._min_tokens else (),
+            allowed_bits=constraint.allowed_bits(output_ids, drafts) if constraint else None,
         )

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 
 from samebit.errors import InvalidRequestError, brief
+from samebit.sampling.structured import Structure, StructuredOutputsParams
 
 INT32_MAX = 2**31 - 1
 SEED_RANGE = (-(2**63), 2**63 - 1)
 MAX_CHOICES = 1024
+MAX_STOPS, MAX_STOP_CHARACTERS = 256, 4096
 
 
 class RequestOutputKind(enum.Enum):
@@ -49,11 +51,14 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None  # its older name
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         self._check_numbers()
         self._copy_collections()
+        self.structure()
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
             if not isinstance(value := getattr(self, name), bool):
                 raise _refusal(name, "True or False", value)
@@ -61,6 +66,17 @@ class SamplingParams:
             raise _refusal("output_kind", "a RequestOutputKind", self.output_kind)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise _refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+
+    def structure(self) -> Structure | None:
+        names = ("structured_outputs", "guided_decoding")
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        if len(given) > 1:
+            raise InvalidRequestError(f"Give only one of {' and '.join(names)}.", names[1])
+        for name, value in given.items():
+            if not isinstance(value, StructuredOutputsParams):
+                raise _refusal(name, "a StructuredOutputsParams", value)
+            return value.structure(name)
+        return None
 
     @property
     def stop_strings(self) -> list[str]:
@@ -103,6 +119,10 @@ class SamplingParams:
             self.stop = _as_list("stop", self.stop, "a string or a list of strings")  # type: ignore[assignment]
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise _refusal("stop", "strings that are not empty", self.stop)
+        stops = self.stop_strings
+        if len(stops) > MAX_STOPS or max(map(len, stops), default=0) > MAX_STOP_CHARACTERS:
+            expected = f"at most {MAX_STOPS} strings of at most {MAX_STOP_CHARACTERS} characters"
+            raise _refusal("stop", expected, self.stop)
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise _refusal("logit_bias", "a mapping from token ids to numbers", self.logit_bias)

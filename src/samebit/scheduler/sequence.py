@@ -75,7 +75,7 @@ class Sequence:
 
     def draw_after(self, drafts: abc.Sequence[int]) -> Draw:
         """The draw that it would make next, if these drafts were its tokens."""
-        return self.draws.after([*self.output_ids, *drafts] if drafts else self.output_ids)
+        return self.draws.after(self.output_ids, drafts)
 
     def chunk(self, end: int, drafts: abc.Sequence[int] = ()) -> Chunk:
         """Computes up to `end`, and then the drafts. It asks for prompt scores, and then draws."""

@@ -2,49 +2,90 @@
 
 import asyncio
 import os
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from samebit.engine.background import BackgroundEngine
 from samebit.errors import SamebitError, brief
+from samebit.server import openapi, tokens
+from samebit.server.api import Api
 from samebit.server.catalog import Catalog
-from samebit.server.chat import ChatReply
-from samebit.server.completions import CompletionReply
 from samebit.server.errors import failure_of
+from samebit.server.guards import BoundedRoute, RequireKey
+from samebit.server.limits import Capacity
 from samebit.server.metrics import Metrics
+from samebit.server.options import HttpOptions
 from samebit.server.responses import ReplyResponse, json_response
-from samebit.server.schemas import ChatBody, CompletionBody, LoadAdapterBody, UnloadAdapterBody
+from samebit.server.schemas import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    LoadAdapterBody,
+    TokenizeBody,
+    UnloadAdapterBody,
+)
 from samebit.version import __version__
 
 
-def create_app(engine: BackgroundEngine, catalog: Catalog) -> FastAPI:
+def create_app(api: Api, options: HttpOptions) -> FastAPI:
     app = FastAPI(
         title="samebit",
         version=__version__,
-        docs_url=None,
         redoc_url=None,
+        responses=openapi.FAILURES,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+    app.router.route_class = BoundedRoute
+    app.state.max_body_mib = options.max_body_mib
     for kind in (SamebitError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    engine.stats.observer = metrics = Metrics(engine.stats, catalog.default)
+    if options.api_keys:
+        app.add_middleware(RequireKey, keys=options.api_keys)
+    if options.allowed_origins:  # outside the key, which a browser's preflight does not carry
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=options.allowed_methods,
+            allow_headers=options.allowed_headers,
+            allow_credentials=options.allow_credentials,
+        )
+    _add_text_routes(app, api, Capacity(api.engine.args.max_num_seqs + options.max_queued_seqs))
+    _add_server_routes(app, api)
+    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+        _add_adapter_routes(app, api.catalog)
+    return app
 
-    # Templates and tokenizing take time in proportion to the request, so they leave the loop.
-    @app.post("/v1/chat/completions")
+
+def _add_text_routes(app: FastAPI, api: Api, capacity: Capacity) -> None:
+    chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
+
+    @app.post("/v1/chat/completions", openapi_extra=openapi.generation(chat))
     async def chat_completions(body: ChatBody) -> Response:
-        engine.check_health()
-        served = catalog.find(body.model)
-        return ReplyResponse(await asyncio.to_thread(ChatReply, engine, body, served))
+        return ReplyResponse(capacity.take(body.sequences()), partial(api.reply_to, body))
 
-    @app.post("/v1/completions")
+    @app.post("/v1/completions", openapi_extra=openapi.generation({"prompt": "The tide"}))
     async def completions(body: CompletionBody) -> Response:
-        engine.check_health()
-        served = catalog.find(body.model)
-        return ReplyResponse(await asyncio.to_thread(CompletionReply, engine, body, served))
+        return ReplyResponse(capacity.take(body.sequences()), partial(api.reply_to, body))
+
+    @app.post("/tokenize")
+    async def tokenize(body: TokenizeBody) -> Response:
+        api.catalog.find(body.model)
+        return json_response(await asyncio.to_thread(tokens.tokenize, api.engine.model, body))
+
+    @app.post("/detokenize")
+    async def detokenize(body: DetokenizeBody) -> Response:
+        api.catalog.find(body.model)
+        return json_response(await asyncio.to_thread(tokens.detokenize, api.engine.model, body))
+
+
+def _add_server_routes(app: FastAPI, api: Api) -> None:
+    engine, catalog = api.engine, api.catalog
+    engine.stats.observer = metrics = Metrics(engine.stats, catalog.default)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -63,9 +104,14 @@ def create_app(engine: BackgroundEngine, catalog: Catalog) -> FastAPI:
     async def prometheus_metrics() -> Response:
         return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
-    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
-        _add_adapter_routes(app, catalog)
-    return app
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        await asyncio.wrap_future(engine.reset_prefix_cache())
+        return json_response({"success": True})
 
 
 def _add_adapter_routes(app: FastAPI, catalog: Catalog) -> None:

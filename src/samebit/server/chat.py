@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 
 from samebit.engine.background import BackgroundEngine
+from samebit.engine.form import Demands
 from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from samebit.engine.prompts import chat_prompt
 from samebit.errors import InvalidRequestError
 from samebit.server.catalog import Served
+from samebit.server.message import Message, tool_use
+from samebit.server.options import ApiOptions
 from samebit.server.reply import Json, Reply, within
 from samebit.server.schemas import ChatBody
+from samebit.text.messages import clean_messages
 
 
 class ChatReply(Reply):
@@ -16,10 +20,16 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, engine: BackgroundEngine, body: ChatBody, served: Served) -> None:
-        super().__init__(engine, body, served)
+    def __init__(
+        self,
+        engine: BackgroundEngine,
+        body: ChatBody,
+        served: Served,
+        seed_source: str | None,
+        options: ApiOptions,
+    ) -> None:
+        super().__init__(engine, body, served, seed_source)
         self._top_count = body.top_logprobs or 0
-        self._begun: set[int] = set()
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         engine.admission.check_top_count("top_logprobs", self._top_count)
@@ -30,30 +40,31 @@ class ChatReply(Reply):
             max_tokens=max_tokens or defaults.get("max_tokens"),
             logprobs=self._top_count if body.logprobs else None,
         )
-        opens_turn = body.add_generation_prompt
-        prompt = chat_prompt(
-            engine.model,
-            body.messages,
-            self._decode,
-            add_generation_prompt=not body.continue_final_message
-            if opens_turn is None
-            else opens_turn,
-            continue_final_message=body.continue_final_message,
-            variables=body.chat_template_kwargs,
+        shaping, continued = body.template_options(), ""
+        prompt = chat_prompt(engine.model, body.messages, self._decode, **shaping)
+        if body.continue_final_message:
+            continued = clean_messages(body.messages[-1:], lambda *_: "")[0]["content"]
+        tools = tool_use(body, shaping["tools"], engine.model, options)
+        self._admit(
+            [prompt],
+            params,
+            add_special_tokens=body.add_special_tokens,
+            cap=cap,
+            demands=Demands(body.structure(), tools, is_parsed=True, continued=continued),
         )
-        self._admit([prompt], params, add_special_tokens=body.add_special_tokens, cap=cap)
+        self._messages = [Message(self._requests[0], body, tools) for _ in range(body.n)]
 
     def _choice(self, index: int, output: RequestOutput, choice: CompletionOutput) -> Json:
-        role = {} if choice.index in self._begun else {"role": "assistant"}
-        self._begun.add(choice.index)
+        message = self._messages[choice.index]
         logprobs = None
         if choice.logprobs is not None:
             logprobs = {"content": [self._logprob(entry) for entry in choice.logprobs]}
         return {
             "index": choice.index,
-            "delta" if self.streamed else "message": {**role, "content": choice.text},
+            "delta" if self.streamed else "message": message.piece(choice),
             "logprobs": logprobs,
             **self._ending(choice),
+            "finish_reason": message.finish_reason(choice),
         }
 
     def _prompt_fields(self, output: RequestOutput) -> Json:

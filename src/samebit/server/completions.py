@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from samebit.engine.admission import Request
 from samebit.engine.background import BackgroundEngine
+from samebit.engine.form import Demands
 from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from samebit.errors import InvalidRequestError
 from samebit.inputs.embeddings import InputEmbeddings
 from samebit.server.catalog import Served
+from samebit.server.limits import check_repeats
 from samebit.server.reply import Json, Reply, within
 from samebit.server.schemas import CompletionBody
 from samebit.text.detokenizer import Detokenizer
@@ -36,8 +38,14 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, engine: BackgroundEngine, body: CompletionBody, served: Served) -> None:
-        super().__init__(engine, body, served)
+    def __init__(
+        self,
+        engine: BackgroundEngine,
+        body: CompletionBody,
+        served: Served,
+        seed_source: str | None,
+    ) -> None:
+        super().__init__(engine, body, served, seed_source)
         self._body = body
         self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
         wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
@@ -52,22 +60,25 @@ class CompletionReply(Reply):
             params,
             add_special_tokens=body.add_special_tokens,
             cap=None if body.max_tokens is None else "max_tokens",
+            demands=Demands(body.structure()),
         )
+        tokens = body.n * sum(len(request.prompt_ids) for request in self._requests)
+        if body.echo or params.prompt_logprobs is not None:
+            field = "echo" if body.echo else "prompt_logprobs"
+            check_repeats(field, tokens * (1 + (params.prompt_logprobs or 0)))
+        elif body.return_token_ids:
+            check_repeats("return_token_ids", tokens)
 
     def _prompts(self) -> list[Json]:
         body = self._body
-        if payloads := body.prompt_embeds:
+        if payloads := body.payloads:
             for name in ("prompt", "echo", "input_embeddings"):
                 if getattr(body, name):
                     raise InvalidRequestError(f"{name} cannot be used with prompt_embeds.", name)
-            payloads = [payloads] if isinstance(payloads, str) else payloads
             return [{"prompt_embeds": self._decode("prompt_embeds", data)} for data in payloads]
         if body.prompt is None:
             raise InvalidRequestError("The field 'prompt' is required.", "prompt")
-        is_single = (
-            isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
-        )
-        prompts = [body.prompt] if is_single else body.prompt
+        prompts = body.prompts
         if body.input_embeddings and len(prompts) > 1:
             raise InvalidRequestError("input_embeddings needs a single prompt.", "input_embeddings")
         spans = [

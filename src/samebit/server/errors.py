@@ -1,8 +1,10 @@
 """Failures in the shape that OpenAI's clients expect."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from samebit.errors import EngineDeadError, InvalidRequestError, SamebitError, brief
@@ -20,6 +22,7 @@ class Failure(NamedTuple):
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
         return {
             "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         }
@@ -32,7 +35,11 @@ def failure_of(error: Exception) -> Failure:
         case InvalidRequestError():
             return Failure(400, str(error), error.param)
         case RequestValidationError():
-            return _invalid_body(error.errors()[0])
+            problem = error.errors()[0]
+            return _invalid_body(problem, problem["loc"][1:])
+        case ValidationError():
+            problem = error.errors()[0]
+            return _invalid_body(problem, problem["loc"])
         case HTTPException():
             return Failure(error.status_code, error.detail)
         case EngineDeadError():
@@ -42,12 +49,10 @@ def failure_of(error: Exception) -> Failure:
     return Failure(500, "The server failed on this request. Its log has the cause.")
 
 
-def _invalid_body(problem: dict[str, Any]) -> Failure:
-    cause, path = problem.get("ctx", {}).get("error"), problem["loc"][1:]
+def _invalid_body(problem: Mapping[str, Any], path: Sequence[int | str]) -> Failure:
+    cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, InvalidRequestError):
         return failure_of(cause)
-    if problem["type"] == "json_invalid":
-        return Failure(400, f"The body is not valid JSON: {cause} (character {path[0]}).")
     if not path:
         return Failure(400, "The body must be a JSON object, sent as application/json.")
     field = str(path[0])
@@ -61,5 +66,7 @@ def _invalid_body(problem: dict[str, Any]) -> Failure:
 _ALTERNATIVES = {
     "prompt": "should be a string, a list of strings, a list of token ids or a list of such lists",
     "prompt_embeds": "should be a base64 string or a list of them",
+    "tool_choice": 'should be auto, none, required or {"type": "function", "function": {"name"}}',
+    "guided_json": "should be a JSON schema",
     "stop": "should be a string or a list of strings",
 }

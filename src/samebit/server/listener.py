@@ -1,54 +1,66 @@
 """Runs the server."""
 
+import asyncio
+import ipaddress
 import logging
+import signal
 import socket
-from collections.abc import Sequence
-from contextlib import closing
 
 import uvicorn
 
 from samebit.engine.args import EngineArgs
-from samebit.engine.background import BackgroundEngine
 from samebit.errors import ConfigError, brief
+from samebit.server.api import Api
 from samebit.server.app import create_app
-from samebit.server.catalog import Catalog, parse_lora_modules
+from samebit.server.options import ApiOptions, HttpOptions
 
 logger = logging.getLogger(__name__)
 
+_LAST_WORDS_SECONDS = 5  # for the errors of requests that were cut short to reach their clients
 
-def serve(
-    args: EngineArgs,
-    *,
-    host: str,
-    port: int,
-    model_names: Sequence[str],
-    lora_modules: Sequence[str],
-    log_level: str,
-) -> None:
+
+class _DrainingServer(uvicorn.Server):
+    """On a signal it stops listening, and lets the requests that it has run to their end."""
+
+    def __init__(self, api: Api, options: HttpOptions) -> None:
+        config = uvicorn.Config(
+            create_app(api, options),
+            log_level=options.log_level,
+            log_config=None,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=options.shutdown_timeout + _LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+        self._api = api
+        self._timeout = options.shutdown_timeout
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("Finishing the requests in flight, for up to %g s.", self._timeout)
+        asyncio.get_running_loop().call_later(self._timeout, self._api.engine.close)
+        await super().shutdown(sockets)
+
+
+def serve(args: EngineArgs, api_options: ApiOptions, options: HttpOptions) -> None:
     """Returns after a signal. The port is claimed first, so a busy one costs no loading time."""
-    adapters = parse_lora_modules(lora_modules)
-    if adapters and not args.enable_lora:
-        raise ConfigError("--lora-modules needs --enable-lora.")
-    with _bind(host, port) as listener, closing(BackgroundEngine(args)) as engine:
+    with _bind(options.host, options.port) as listener, Api(args, api_options) as api:
         if args.seed is not None:
             logger.info(
                 "With --seed, a repeated prompt repeats its answer unless the request has a seed "
                 "of its own. Use n for several different answers."
             )
-        catalog = Catalog(engine.admission, model_names or [args.model])
-        for name, path in adapters.items():
-            catalog.load(name, path)
-        app = create_app(engine, catalog)
-        config = uvicorn.Config(app, log_level=log_level, log_config=None, lifespan="off")
+        server = _DrainingServer(api, options)
         try:
-            listener.listen(config.backlog)
+            listener.listen(server.config.backlog)
         except OSError as error:
-            raise _refusal(host, port, error) from error
-        address, bound_port = listener.getsockname()[:2]
-        logger.info(
-            "Serving on http://%s:%d", f"[{address}]" if ":" in address else address, bound_port
-        )
-        uvicorn.Server(config).run([listener])
+            raise _refusal(options.host, options.port, error) from error
+        # uvicorn raises the signal again once it has drained, and that is no failure.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        address, port = listener.getsockname()[:2]
+        if not options.api_keys and not ipaddress.ip_address(address).is_loopback:
+            logger.warning("Anyone who can reach this address can use the server: see --api-key.")
+        logger.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+        server.run([listener])
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -8,12 +8,14 @@ from typing import Any, ClassVar, TypeAlias
 
 from samebit.engine.admission import Request
 from samebit.engine.background import BackgroundEngine
+from samebit.engine.form import Demands
 from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from samebit.engine.prompts import Prompt
 from samebit.errors import InvalidRequestError
 from samebit.inputs.embeddings import decode_payload
 from samebit.sampling.params import SamplingParams
 from samebit.server.catalog import Served
+from samebit.server.limits import check_repeats
 from samebit.server.schemas import GenerationBody
 
 Json: TypeAlias = dict[str, Any]
@@ -29,13 +31,20 @@ class Reply:
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, engine: BackgroundEngine, body: GenerationBody, served: Served) -> None:
+    def __init__(
+        self,
+        engine: BackgroundEngine,
+        body: GenerationBody,
+        served: Served,
+        seed_source: str | None,
+    ) -> None:
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self.streamed = body.stream
         self._engine = engine
         self._tokenizer = engine.model.tokenizer
         self._shared = body
         self._served = served
+        self._seed_source = seed_source
         self._created = int(time.time())
         self._requests: list[Request] = []
         self._cached_tokens: dict[int, int] = {}
@@ -85,8 +94,12 @@ class Reply:
         *,
         add_special_tokens: bool,
         cap: str | None,
+        demands: Demands,
     ) -> None:
         """`cap` names the field with which the caller set max_tokens, if the caller did."""
+        sequences, source = self._shared.sequences(), self._seed_source
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            check_repeats(name, sequences * len(getattr(params, name) or ()))
         for number, fields in enumerate(prompts):
             prompt: Prompt = {**fields, "cache_salt": self._shared.cache_salt}  # type: ignore[assignment]
             request_id = self.id if len(prompts) == 1 else f"{self.id}-{number}"
@@ -96,6 +109,8 @@ class Reply:
                 params,
                 adapter=self._served.adapter,
                 add_special_tokens=add_special_tokens,
+                seed_source=source if source is None or not number else f"{source}\n{number}",
+                demands=demands,
             )
             if cap and request.max_tokens != params.max_tokens:
                 raise InvalidRequestError(

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
-from contextlib import aclosing
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, aclosing
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -11,6 +13,11 @@ from starlette.types import Receive, Scope, Send
 from samebit.errors import SamebitError
 from samebit.server.errors import failure_of
 from samebit.server.reply import Reply
+
+logger = logging.getLogger(__name__)
+
+# A stream whose reader has taken nothing for this long is dropped, or its backlog would grow.
+STALL_SECONDS = 60.0
 
 # ASCII only: some clients split a stream at every Unicode line break, U+2028 among them.
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
@@ -29,47 +36,67 @@ def json_response(
 class ReplyResponse(Response):
     """Watches for a disconnect all the while, so that a queued or unstreamed request ends too."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(
+        self, place: AbstractContextManager[None], prepare: Callable[[], Awaitable[Reply]]
+    ) -> None:
         super().__init__()
-        self._reply = reply
+        self._place = place
+        self._prepare = prepare
+        self._sending_since: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._stream(send) if self._reply.streamed else self._whole(scope, receive, send)
-        tasks = [asyncio.create_task(answer), asyncio.create_task(_disconnect(receive))]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-        for task in done:
-            task.result()
+        with self._place:
+            tasks = [
+                *map(asyncio.create_task, (self._answer(scope, receive, send), _gone(receive)))
+            ]
+            try:
+                while not any(task.done() for task in tasks) and not self._has_stalled():
+                    await asyncio.wait(
+                        tasks, timeout=STALL_SECONDS / 4, return_when=asyncio.FIRST_COMPLETED
+                    )
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+        for task in tasks:
+            if not task.cancelled():
+                task.result()
 
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            response = json_response(await self._reply.whole())
-        except SamebitError as error:
-            failure = failure_of(error)
-            response = json_response(failure.body(), failure.status)
-        await response(scope, receive, send)
+    def _has_stalled(self) -> bool:
+        if self._sending_since is None or time.monotonic() - self._sending_since < STALL_SECONDS:
+            return False
+        logger.warning("Dropping a stream whose client has read nothing for %g s.", STALL_SECONDS)
+        return True
 
-    async def _stream(self, send: Send) -> None:
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """An error before the first byte goes to the application's handlers."""
+        reply = await self._prepare()
+        if reply.streamed:
+            await self._stream(reply, send)
+        else:
+            await json_response(await reply.whole())(scope, receive, send)
+
+    async def _stream(self, reply: Reply, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         ending = b""
         try:
-            async with aclosing(self._reply.chunks()) as groups:
+            async with aclosing(reply.chunks()) as groups:
                 async for chunks in groups:
-                    body = b"".join(map(_event, chunks))
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    await self._send(send, b"".join(map(_event, chunks)), more=True)
         except SamebitError as error:  # the status has gone out, so the error travels as an event
             ending = _event(failure_of(error).body())
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+        await self._send(send, ending + b"data: [DONE]\n\n", more=False)
+
+    async def _send(self, send: Send, body: bytes, *, more: bool) -> None:
+        self._sending_since = time.monotonic()
+        await send({"type": "http.response.body", "body": body, "more_body": more})
+        self._sending_since = None
 
 
 def _event(chunk: object) -> bytes:
     return f"data: {_encode(chunk)}\n\n".encode()
 
 
-async def _disconnect(receive: Receive) -> None:
+async def _gone(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -2,18 +2,22 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from samebit.errors import InvalidRequestError, brief, did_you_mean
 from samebit.sampling.params import RequestOutputKind, SamplingParams
+from samebit.sampling.structured import Structure, StructuredOutputsParams, structure_of
+from samebit.server.limits import MAX_MESSAGES, MAX_SEQUENCES, MAX_TOOLS
+from samebit.text.tools import clean_tools
 
 # Options that samebit lacks, with the values at which they ask for nothing.
 Neutral = Mapping[str, tuple[object, ...]]
 
 
 Count = Annotated[int, Field(ge=0)]
+Messages = Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES)]
 
 
 class Body(BaseModel):
@@ -32,8 +36,8 @@ class Body(BaseModel):
                 continue
             if name in cls.neutral:
                 raise InvalidRequestError(f"{name}={brief(value)} is not supported.", name)
-            if name not in cls.model_fields:
-                hint = did_you_mean(name, cls.model_fields)
+            if name not in (known := _names(cls)):
+                hint = did_you_mean(name, known)
                 raise InvalidRequestError(
                     f"The field {brief(name)} is not supported.{hint}", name[:80]
                 )
@@ -41,6 +45,11 @@ class Body(BaseModel):
                 raise InvalidRequestError(f"{name} cannot be {str(value).lower()}.", name)
             kept[name] = value
         return kept
+
+
+@cache
+def _names(body: type[Body]) -> set[str]:
+    return {field.alias or name for name, field in body.model_fields.items()}
 
 
 @cache
@@ -58,11 +67,51 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
+class JsonSchemaFormat(Body):
+    json_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    strict: bool = True  # it always is
+    # The caller's own labels.
+    name: str | None = None
+    description: str | None = None
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+    def structure(self) -> Structure | None:
+        field = "response_format"
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            message = f"{field} needs a json_schema if its type is json_schema, and only then."
+            raise InvalidRequestError(message, field)
+        if self.json_schema:
+            return structure_of(field, "json", self.json_schema.json_schema)
+        return structure_of(field, "json_object", True) if self.type == "json_object" else None
+
+
+class StructuredOutputs(Body):
+    neutral: ClassVar[Neutral] = {
+        "disable_fallback": (True, False),  # there is no other back end
+        "disable_any_whitespace": (False,),
+        "disable_additional_properties": (False,),
+    }
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+    def structure(self) -> Structure | None:
+        given = self.model_dump(by_alias=True, exclude_none=True)
+        return StructuredOutputsParams(**given).structure("structured_outputs") if given else None
+
+
 class GenerationBody(Body):
     """What both endpoints take. A sampling field left unset takes the model's default."""
 
     neutral: ClassVar[Neutral] = {
-        "response_format": ({"type": "text"},),
+        "guided_decoding_backend": ("auto", "guidance"),
         "use_beam_search": (False,),
         "length_penalty": (1,),
         "bad_words": ([],),
@@ -96,14 +145,47 @@ class GenerationBody(Body):
     prompt_logprobs: Count | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
     cache_salt: str | None = None
     user: str | None = None  # the caller's own label, which asks nothing of the server
+
+    @property
+    def prompt_count(self) -> int:
+        return 1
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.structure() is not None
+
+    def sequences(self) -> int:
+        if (count := self.prompt_count * self.n) > MAX_SEQUENCES:
+            message = f"n times the number of prompts is {brief(count)}, over {MAX_SEQUENCES}."
+            raise InvalidRequestError(message, "n" if self.prompt_count == 1 else "prompt")
+        return max(1, count)
+
+    def structure(self) -> Structure | None:
+        parts = (self.response_format, self.structured_outputs)
+        given = [part.structure() for part in parts if part]
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                given.append(structure_of(f"guided_{kind}", kind, value))
+        first = next(filter(None, given), None)
+        for other in filter(None, given):
+            if first and other[1:] != first[1:]:
+                raise InvalidRequestError(f"{first.field} and {other.field} disagree.", other.field)
+        return first
 
     def sampling_params(self, defaults: Mapping[str, Any], **resolved: Any) -> SamplingParams:
         """`resolved` holds what the two endpoints spell differently."""
         if self.best_of not in (None, self.n):
             raise InvalidRequestError("best_of is supported only where it equals n.", "best_of")
         names = SamplingParams.__dataclass_fields__.keys() & GenerationBody.model_fields.keys()
+        names -= {"structured_outputs"}  # `structure` has it, with its other spellings
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**{**defaults, **given, **resolved}, output_kind=kind)
@@ -125,14 +207,54 @@ class CompletionBody(GenerationBody):
     logprobs: Count | None = None
     add_special_tokens: bool = True
 
+    @property
+    def prompts(self) -> list[Any]:
+        prompt = self.prompt
+        is_list = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return list(prompt or ()) if is_list else [prompt]
 
-class ChatBody(GenerationBody):
+    @property
+    def payloads(self) -> list[str]:
+        given = self.prompt_embeds or []
+        return [given] if isinstance(given, str) else given
+
+    @property
+    def prompt_count(self) -> int:
+        return len(self.payloads or self.prompts)
+
+
+class TemplateBody(Body):
+    """What shapes a chat's prompt, beside its messages."""
+
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)] = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def template_options(self) -> dict[str, Any]:
+        opens_turn, continues = self.add_generation_prompt, self.continue_final_message
+        return {
+            "tools": clean_tools(self.tools),
+            "add_generation_prompt": not continues if opens_turn is None else opens_turn,
+            "continue_final_message": continues,
+            "variables": self.chat_template_kwargs,
+        }
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedToolChoice(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class ChatBody(GenerationBody, TemplateBody):
     neutral: ClassVar[Neutral] = {
         **GenerationBody.neutral,
         "echo": (False,),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
+        "include_reasoning": (True,),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
@@ -140,18 +262,36 @@ class ChatBody(GenerationBody):
         "service_tier": ("auto", "default"),
     }
 
-    messages: list[dict[str, Any]]
+    messages: Messages
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
+    parallel_tool_calls: bool = True
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Count | None = None
     add_special_tokens: bool = False
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
     # More labels of the caller's own.
     metadata: dict[str, Any] | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+
+    @property
+    def needs_grammar(self) -> bool:
+        functions = (tool.get("function") for tool in self.tools)
+        is_strict = any(isinstance(f, dict) and f.get("strict") for f in functions)
+        return is_strict or self.tool_choice not in ("auto", "none") or super().needs_grammar
+
+
+class TokenizeBody(TemplateBody):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: list[StrictInt]
 
 
 class LoadAdapterBody(Body):

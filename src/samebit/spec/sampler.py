@@ -56,7 +56,7 @@ def processed_logprobs(logits: Floats, **settings: Any) -> Floats:
     """Of the distribution that `draw` samples. A token that is left out has the floor."""
     scores = np.full(len(logits), PROCESSED_FLOOR)
     for token, score in candidates(logits, **settings).items():
-        scores[token] = max(f32(score), PROCESSED_FLOOR)
+        scores[token] = np.maximum(f32(score), PROCESSED_FLOOR)
     return f32(np.maximum(logprobs(scores), PROCESSED_FLOOR))
 
 

@@ -50,6 +50,8 @@ class DraftModelDrafter(Drafter):
                 budget -= len(chunk.input.token_ids)
             results = self._runner.execute(StepPlan(tuple(chunks.values()))).chunks
             for (sequence, chunk), result in zip(chunks.items(), results, strict=True):
+                if result.error and sequence.draw_after(drafts[sequence]).allowed_bits == b"":
+                    continue  # its grammar has failed, and the drafter has not
                 if result.error:
                     raise RuntimeError(result.error)
                 self._advance(sequence, drafts[sequence], chunk.input.end)

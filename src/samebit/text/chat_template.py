@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -38,14 +38,21 @@ def find_template(folder: Path, override: str | None) -> str | None:
     return next(filter(None, map(_template_in, files)), None)
 
 
-def _template_in(path: Path) -> str:
+def find_tool_template(folder: Path) -> str | None:
+    """The one that a few models keep for chats with tools."""
+    if (path := folder / "additional_chat_templates" / "tool_use.jinja").exists():
+        return read_text(path)
+    return _template_in(folder / "tokenizer_config.json", "tool_use") or None
+
+
+def _template_in(path: Path, name: str = "default") -> str:
     match read_json(path, optional=True).get("chat_template"):
-        case str(source):
+        case str(source) if name == "default":
             return source
         case list(named):
             for entry in named:
                 match entry:
-                    case {"name": "default", "template": str(source)}:
+                    case {"name": found, "template": str(source)} if found == name:
                         return source
     return ""
 
@@ -61,6 +68,7 @@ class ChatTemplate:
         variables = meta.find_undeclared_variables(environment.parse(source))
         if "messages" not in variables:
             raise ModelError(f"The chat template never reads the messages: {brief(source)}.")
+        self._reads_tools = "tools" in variables
         self._variables = variables - _RESERVED | {"today"}
         self._defaults = {**special_tokens, "documents": None, "today": today}
 
@@ -72,8 +80,12 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
         embed: Embed | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> str:
+        """`tools` are from `clean_tools`."""
         chat = clean_messages(messages, embed)
+        if "tool_calls" not in self.source and any("tool_calls" in message for message in chat):
+            raise _cannot_show("tool_calls", "messages")
         if continue_final_message and add_generation_prompt:
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt to be false.",
@@ -84,11 +96,17 @@ class ChatTemplate:
         context = self._context({} if variables is None else variables)
         try:
             text = self._template.render(
-                context, messages=chat, tools=None, add_generation_prompt=add_generation_prompt
+                context,
+                messages=chat,
+                tools=tools or None,
+                add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # a template is a program, and these messages are its input
             message = f"The chat template refused these messages: {brief(str(error), 300)}"
             raise InvalidRequestError(message, "messages") from error
+        for name in (tool["function"]["name"] for tool in tools):
+            if not self._reads_tools or not (name in text or json.dumps(name) in text):
+                raise _cannot_show("tools", "tools")
         return _cut_at_mark(text) if continue_final_message else text
 
     def _context(self, variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,6 +128,11 @@ class ChatTemplate:
                 f"today must be a date such as {DEFAULT_TODAY}, not {brief(context['today'])}."
             )
             raise InvalidRequestError(message, "chat_template_kwargs") from error
+
+
+def _cannot_show(what: str, param: str) -> InvalidRequestError:
+    remedy = "Give one that can with --chat-template."
+    return InvalidRequestError(f"This model's chat template cannot show {what}. {remedy}", param)
 
 
 def _cut_at_mark(text: str) -> str:

@@ -1,7 +1,7 @@
 """Turns tokens into text one at a time. Streamed and whole replies both come from here."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import islice
 
 from samebit.text.tokenizer import Tokenizer
@@ -13,10 +13,16 @@ class Detokenizer:
     """Continues a prompt, so that the prompt's text plus this text is the text of all the ids."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Sequence[int] = (), *, skip_special_tokens: bool
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int] = (),
+        *,
+        skip_special_tokens: bool,
+        markers: Set[int] = frozenset(),
     ) -> None:
+        """`markers` are never skipped, because a parser looks for them in the text."""
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = tokenizer.special_ids - markers if skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._first = True
         shown = (token_id for token_id in reversed(prompt_ids) if token_id not in self._skipped)

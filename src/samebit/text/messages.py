@@ -1,14 +1,21 @@
 """Checks chat messages, and brings them into the one form that templates are given."""
 
+import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from samebit.errors import InvalidRequestError, brief, did_you_mean
 
 # Templates do not know OpenAI's newer name for the system role, and some drop unknown roles.
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_FIELDS = ("role", "content", "name", "reasoning_content")
-
+_ROLES = {"developer": "system", **{role: role for role in ("system", "user", "assistant", "tool")}}
+_FIELDS = {
+    **dict.fromkeys(("role", "name", "reasoning", "reasoning_content", "tool_call_id"), str),
+    "content": object,
+    "tool_calls": list | tuple,
+}
+# The client's own readings of a reply, which it sends back beside what they were read from.
+_DERIVED = ("parsed", "parsed_arguments", "index")
 
 # Given where a `prompt_embeds` part is and its data, returns the text that stands for it.
 Embed = Callable[[str, Any], str]
@@ -16,35 +23,60 @@ Embed = Callable[[str, Any], str]
 
 def clean_messages(messages: object, embed: Embed | None = None) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
-        raise _refusal("messages", "a list of at least one message", messages)
+        raise refusal("messages", "a list of at least one message", messages)
     return [_clean(message, f"messages[{index}]", embed) for index, message in enumerate(messages)]
 
 
-def _clean(message: object, where: str, embed: Embed | None) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise _refusal(where, "an object with a role and content", message)
+def only_fields(value: object, where: str, kinds: Mapping[str, Any]) -> dict[str, Any]:
+    """An object's fields, less the empty ones, if each is known and of its kind."""
+    if not isinstance(value, Mapping):
+        raise refusal(where, "an object", value)
     # Clients send a reply back as they got it, with its nulls and empty lists.
-    given = {name: value for name, value in message.items() if value is not None and value != []}
-    role = given.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise _refusal(f"{where}.role", f"one of {', '.join(_ROLES)}", role)
-    for name, value in given.items():
-        if name not in _FIELDS:
-            hint = did_you_mean(str(name), _FIELDS)
-            raise InvalidRequestError(
-                f"{where} has the unsupported field {brief(name)}.{hint}", where
-            )
-        if name != "content" and not isinstance(value, str):
-            raise _refusal(f"{where}.{name}", "a string", value)
+    given = {k: v for k, v in value.items() if v is not None and v != [] and k not in _DERIVED}
+    for name, field in given.items():
+        if name not in kinds:
+            message = f"{where} has the unsupported field {brief(name)}."
+            raise InvalidRequestError(message + did_you_mean(str(name), kinds), where)
+        if not isinstance(field, kinds[name]):
+            nouns = {str: "a string", bool: "true or false", list | tuple: "a list"}
+            raise refusal(f"{where}.{name}", nouns.get(kinds[name], "an object"), field)
+    return given
+
+
+def _clean(message: Any, where: str, embed: Embed | None) -> dict[str, Any]:
+    given = only_fields(message, where, _FIELDS)
+    if (role := given.get("role")) not in _ROLES:
+        raise refusal(f"{where}.role", f"one of {', '.join(_ROLES)}", role)
+    if reasoning := given.get("reasoning") or given.get("reasoning_content"):
+        given |= {"reasoning": reasoning, "reasoning_content": reasoning}
+    if calls := given.get("tool_calls"):
+        if role != "assistant":
+            raise refusal(f"{where}.role", "assistant where there are tool_calls", role)
+        given["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
     content = given.get("content", "" if role == "assistant" else message.get("content"))
     return given | {"role": _ROLES[role], "content": _text_of(content, f"{where}.content", embed)}
+
+
+def _call(call: object, where: str) -> dict[str, Any]:
+    """Templates want arguments as an object. Those of a call that was cut off stay text."""
+    given = only_fields(call, where, {"id": str, "type": str, "function": Mapping})
+    if given.setdefault("type", "function") != "function":
+        raise refusal(f"{where}.type", "function", given["type"])
+    where += ".function"
+    function = only_fields(given.get("function"), where, {"name": str, "arguments": str | dict})
+    if not function.get("name"):
+        raise refusal(f"{where}.name", "a name", function.get("name"))
+    if isinstance(arguments := function.get("arguments") or {}, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    return given | {"function": {"name": function["name"], "arguments": arguments}}
 
 
 def _text_of(content: object, where: str, embed: Embed | None) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise _refusal(where, "a string or a list of text parts", content)
+        raise refusal(where, "a string or a list of text parts", content)
     return "\n".join(
         _text_of_part(part, f"{where}[{index}]", embed) for index, part in enumerate(content)
     )
@@ -54,18 +86,18 @@ def _text_of_part(part: object, where: str, embed: Embed | None) -> str:
     if isinstance(part, str):
         return part
     if not isinstance(part, Mapping):
-        raise _refusal(where, "a text part", part)
+        raise refusal(where, "a text part", part)
     if (kind := part.get("type")) != "text" and not (embed and kind == "prompt_embeds"):
-        raise _refusal(f"{where}.type", "text or prompt_embeds", kind)
+        raise refusal(f"{where}.type", "text or prompt_embeds", kind)
     fields = ("type", "text" if kind == "text" else "data")
     if extra := [name for name in part if name not in fields and part[name] is not None]:
         raise InvalidRequestError(f"{where} has the unsupported field {brief(extra[0])}.", where)
     if embed and kind == "prompt_embeds":
         return embed(f"{where}.data", part.get("data"))
     if not isinstance(text := part.get("text"), str):
-        raise _refusal(f"{where}.text", "a string", text)
+        raise refusal(f"{where}.text", "a string", text)
     return text
 
 
-def _refusal(where: str, expected: str, value: object) -> InvalidRequestError:
+def refusal(where: str, expected: str, value: object) -> InvalidRequestError:
     return InvalidRequestError(f"{where} must be {expected}, not {brief(value)}.", where)

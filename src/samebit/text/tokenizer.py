@@ -12,6 +12,9 @@ import tokenizers
 from samebit.errors import InvalidRequestError, ModelError, brief
 from samebit.loading.files import read_json, read_text
 
+# Some two million tokens. Tokenizing takes a hundred times the text's size in memory.
+MAX_TEXT_CHARACTERS = 2**23
+
 _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 _SPECIAL_TOKEN_NAMES = tuple(
     f"{n}_token" for n in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -65,6 +68,21 @@ class Tokenizer:
         listed = [[i, t.content, *(getattr(t, flag) for flag in _FLAGS)] for i, t in added.items()]
         extras = [self.special_tokens, sorted(listed), spacing]
         self.digest = hashlib.sha256((source + json.dumps(extras)).encode()).hexdigest()
+
+    @property
+    def size(self) -> int:
+        return int(self._inner.get_vocab_size(with_added_tokens=True))
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._inner.token_to_id(token)
+        return found
+
+    def token_name(self, token_id: int) -> str:
+        """As the vocabulary spells it."""
+        return self._inner.id_to_token(token_id) or ""
+
+    def as_json(self) -> str:
+        return str(self._inner.to_str())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # The batch methods release the GIL, so a long prompt does not hold up the engine.
@@ -160,6 +178,9 @@ def _decoder_types(decoder: Mapping[str, Any]) -> set[str]:
 
 
 def _checked(text: str) -> str:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        message = f"The prompt has {len(text)} characters, and the limit is {MAX_TEXT_CHARACTERS}."
+        raise InvalidRequestError(message, "prompt")
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -1,0 +1,89 @@
+"""One entry of a batch file, and the row that answers it. docs/batch.md has the format."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from samebit.batch.entries import MAX_ENTRY_CHARACTERS, Entry
+from samebit.errors import GenerationError, InvalidRequestError
+from samebit.server.api import Api
+from samebit.server.errors import failure_of
+from samebit.server.limits import parse_json
+from samebit.server.reply import Json
+from samebit.server.schemas import Body, ChatBody, CompletionBody
+
+FORMAT_VERSION = 1
+
+
+class _Request(Body):
+    custom_id: str | int
+    method: Literal["POST"] = "POST"
+    url: Literal["/v1/chat/completions", "/v1/completions"]
+    body: dict[str, Any]
+
+
+def identity(entry: Entry) -> str:
+    """Of what it says, however that is spaced or escaped."""
+    try:
+        text = json.dumps(_parsed(entry))
+    except InvalidRequestError:
+        text = ascii(entry.text)
+    return f"batch_req_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+
+
+async def answer(api: Api, entry: Entry, settings: Json) -> Json:
+    """An error that is the request's own becomes its row. Any other ends the run."""
+    record = {"version": FORMAT_VERSION, "line": entry.line, "settings": settings, "request": None}
+    row: Json = {"id": identity(entry), "custom_id": None, "response": None, "error": None}
+    try:
+        given = _parsed(entry)
+        if isinstance(given.get("custom_id"), str | int):
+            row["custom_id"] = given["custom_id"]
+        request = _Request.model_validate(given)
+        record["request"] = {"url": request.url, "body": request.body}
+        row["response"] = _response(200, await _reply(api, request))
+    except (InvalidRequestError, GenerationError, ValidationError) as error:
+        failure = failure_of(error)
+        if record["request"]:
+            row["response"] = _response(failure.status, failure.body())
+        details = failure.body()["error"]
+        row["error"] = {
+            "code": details["code"] or details["type"],
+            "message": details["message"],
+            "param": details["param"],
+            "line": entry.line,
+        }
+    return row | {"samebit": record}
+
+
+def _parsed(entry: Entry) -> Json:
+    if len(entry.text) > MAX_ENTRY_CHARACTERS:
+        raise InvalidRequestError(f"The entry has more than {MAX_ENTRY_CHARACTERS} characters.")
+    try:
+        given = parse_json(entry.text.encode().decode())
+        json.dumps(given, allow_nan=False)
+    except UnicodeError as error:
+        raise InvalidRequestError("The entry has bytes that are not valid text.") from error
+    except InvalidRequestError:
+        raise
+    except ValueError as error:  # the row could not hold it
+        raise InvalidRequestError("The JSON is not valid: it has a NaN or an infinity.") from error
+    if not isinstance(given, dict):
+        raise InvalidRequestError("An entry must be an object with custom_id, url and body.")
+    return given
+
+
+async def _reply(api: Api, request: _Request) -> Json:
+    schema = CompletionBody if request.url == "/v1/completions" else ChatBody
+    body = schema.model_validate(request.body)
+    if body.stream:
+        raise InvalidRequestError("A batch cannot stream.", "stream")
+    body.return_token_ids = True  # with the seed, they let anyone check the row later
+    reply = await api.reply_to(body, seed_source=str(request.custom_id))
+    return await reply.whole()
+
+
+def _response(status: int, body: Json) -> Json:
+    return {"status_code": status, "request_id": body.get("id"), "body": body}

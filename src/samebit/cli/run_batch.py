@@ -1,0 +1,56 @@
+"""`samebit run-batch`."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from samebit.cli import api_flags
+from samebit.cli.engine_flags import with_engine_flags
+from samebit.cli.logs import log_to_stderr
+from samebit.engine.args import EngineArgs
+from samebit.server.options import ApiOptions
+
+logger = logging.getLogger(__name__)
+
+
+@with_engine_flags
+def run_batch(
+    args: EngineArgs,
+    input_file: Annotated[
+        Path, typer.Option("--input-file", "-i", help="Requests, in OpenAI's batch format.")
+    ],
+    output_file: Annotated[
+        Path,
+        typer.Option("--output-file", "-o", help="Results. If it has some, the run goes on there."),
+    ],
+    served_model_name: api_flags.ServedModelName = None,
+    lora_modules: api_flags.LoraModules = None,
+    enable_auto_tool_choice: api_flags.EnableAutoToolChoice = False,
+    tool_call_parser: api_flags.ToolCallParser = None,
+) -> None:
+    """Answer a file of requests, without a server."""
+    from samebit.batch.job import open_job  # the other commands need not wait for FastAPI to load
+
+    log_to_stderr(logging.INFO)
+    options = ApiOptions(
+        model_names=served_model_name or (),
+        lora_modules=lora_modules or (),
+        enable_auto_tool_choice=enable_auto_tool_choice,
+        tool_call_parser=tool_call_parser,
+    )
+    console = Console(stderr=True)
+    args.disable_log_requests = True
+    args.disable_log_stats |= console.is_terminal  # the bar says as much
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with open_job(input_file, output_file, args, options) as job:
+        if done := job.output.rows:
+            logger.info("Going on after the %d rows that the output already has.", done)
+        with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+            task = progress.add_task("Requests", total=job.total, completed=done)
+            asyncio.run(job.run(lambda: progress.advance(task)))
+        logger.info("The output has %d rows. %d are errors.", job.output.rows, job.output.errors)

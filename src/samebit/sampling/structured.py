@@ -1,0 +1,75 @@
+"""What a request may ask of the form of its output."""
+
+import json
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NamedTuple
+
+from samebit.errors import InvalidRequestError, brief
+
+ANY_OBJECT = '{"type": "object"}'
+
+
+class Structure(NamedTuple):
+    """One checked demand, as text."""
+
+    field: str  # as the caller spelt it, for errors
+    kind: Literal["json", "regex", "choice", "grammar"]
+    text: str
+
+
+@dataclass(kw_only=True, slots=True)
+class StructuredOutputsParams:
+    """Holds the output to a form. Set exactly one field: docs/structured.md explains them."""
+
+    json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+    def __post_init__(self) -> None:
+        self.structure("structured_outputs")
+
+    def structure(self, field: str) -> Structure:
+        values = {own.name: getattr(self, own.name) for own in fields(self)}
+        given = {name: x for name, x in values.items() if x is not None and x is not False}
+        if len(given) != 1:
+            raise InvalidRequestError(
+                f"{field} needs exactly one of {', '.join(values)}, and has {len(given)}.", field
+            )
+        ((kind, value),) = given.items()
+        return structure_of(f"{field}.{kind}", kind, value)
+
+
+class GuidedDecodingParams(StructuredOutputsParams):
+    """`StructuredOutputsParams`, under its older name."""
+
+    __slots__ = ()
+
+
+def structure_of(field: str, kind: str, value: object) -> Structure:
+    match kind, value:
+        case "json_object", True:
+            return Structure(field, "json", ANY_OBJECT)
+        case "json", str() | dict():
+            return Structure(field, "json", schema_text(field, value))
+        case "regex", str(text):
+            return Structure(field, "regex", text)
+        case "grammar", str(text):
+            return Structure(field, "grammar", text)
+        case "choice", [_, *_] as choices if all(isinstance(choice, str) for choice in choices):
+            return Structure(field, "choice", json.dumps(choices))
+    expected = {"json": "a JSON schema", "choice": "a list of strings", "json_object": "true"}
+    message = f"{field} must be {expected.get(kind, 'a string')}, not {brief(value)}."
+    raise InvalidRequestError(message, field)
+
+
+def schema_text(field: str, schema: object) -> str:
+    """The order of keys is kept, because it is the order of the output's properties."""
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        if not isinstance(parsed, dict):
+            raise TypeError("it must be an object")
+        return json.dumps(parsed, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{field} is no JSON schema: {error}.", field) from error

@@ -1,0 +1,115 @@
+"""Writes the one grammar of a whole reply: its reasoning, then its content or its tool calls."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from llguidance import grammar_from
+
+from samebit.sampling.structured import ANY_OBJECT, Structure
+from samebit.text.reasoning import THINK, THINK_END, Thinking
+from samebit.text.tools import Function, ToolUse
+
+# Enough for any indentation. Without a bound, a small model can fill its answer with white space.
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,32}"}
+_ANY = "(?s:.*)"
+_SPACE = r"/[ \n]{1,2}/?"
+
+
+def reply_grammar(
+    structure: Structure | None,
+    tools: ToolUse | None,
+    thinking: Thinking,
+    special_id: Callable[[str], int | None],
+) -> str:
+    """In llguidance's format. `special_id` gives the id of a marker that is a special token."""
+    writer, answers = _Writer(special_id), []
+    if structure:
+        answers.append(writer.embed(_grammar_of(structure)))
+    if tools and (structure or tools.forced):
+        answers.append(writer.calls(tools, writer.marker(tools.format.marker)))
+    elif tools:
+        answers += writer.text_or_calls(tools)
+    opening = ""
+    if thinking is not Thinking.OVER:
+        opening = f"{writer.text_through(THINK_END)} {_SPACE}"
+    if thinking is Thinking.MAY_BEGIN:
+        opening = f"({writer.marker(THINK)} {opening})?"
+    elif thinking is Thinking.UNDER_WAY and special_id(THINK) is not None:
+        opening = f"{writer.marker(THINK)}? {opening}"  # free text has no special tokens
+    return writer.finish(f"{opening} ({' | '.join(answers)})")
+
+
+def _grammar_of(structure: Structure) -> dict[str, Any]:
+    if structure.kind == "json":
+        return _json_grammar(structure.text)
+    source = grammar_from(structure.kind, structure.text)
+    return json.loads(source)["grammars"][0] if source.startswith("{") else {"lark_grammar": source}
+
+
+def _json_grammar(text: str) -> dict[str, Any]:
+    return {"json_schema": {"x-guidance": _JSON_OPTIONS, **json.loads(text)}}
+
+
+class _Writer:
+    """Each method returns an expression in llguidance's dialect of Lark."""
+
+    def __init__(self, special_id: Callable[[str], int | None]) -> None:
+        self._special_id = special_id
+        self._rules: list[str] = []
+        self._embedded: list[dict[str, Any]] = []
+
+    def finish(self, start: str) -> str:
+        main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        return json.dumps({"grammars": [main, *self._embedded]})
+
+    def embed(self, grammar: dict[str, Any]) -> str:
+        name = f"part{len(self._embedded)}"
+        self._embedded.append(grammar | {"name": name})
+        return f"@{name}"
+
+    def marker(self, text: str) -> str:
+        if not text:
+            return ""
+        return json.dumps(text) if (token := self._special_id(text)) is None else f"<[{token}]>"
+
+    def text_through(self, marker: str) -> str:
+        """Any text, up to and including the first marker."""
+        if self._special_id(marker) is None:
+            return self._rule("through", f"/{_ANY}/ {self.marker(marker)}", "[lazy]")
+        return f"{self._text_without(_ANY + _escaped(marker))} {self.marker(marker)}"
+
+    def text_or_calls(self, tools: ToolUse) -> list[str]:
+        if marker := tools.format.marker:
+            calls = self.calls(tools, self.text_through(marker))
+            return [self._text_without(_ANY + _escaped(marker)), calls]
+        return [self._text_without(r"\s*[\[{]"), self.calls(tools, "")]
+
+    def calls(self, tools: ToolUse, opening: str) -> str:
+        """`opening` ends with the first marker."""
+        form = tools.format
+        call = self._rule("call", " | ".join(self._call(tools, f) for f in tools.functions))
+        if form.closer:
+            call = f"{_SPACE} {call} {_SPACE} {self.marker(form.closer)}"
+        again = f"{_SPACE} {self.marker(form.marker)}" if form.closer else f'"{form.separator}"'
+        calls = f"{call} ({again} {call})*" if tools.parallel else call
+        return f'{opening} " "? "[" {calls} "]"' if form.listed else f"{opening} {calls}"
+
+    def _call(self, tools: ToolUse, function: Function) -> str:
+        schema = function.schema if tools.forced or function.strict else ANY_OBJECT
+        name = json.dumps(function.name, ensure_ascii=False)
+        header = f'{{"name": {name}, "{tools.format.arguments_key}": '
+        return f'{json.dumps(header)} {self.embed(_json_grammar(schema))} "}}"'
+
+    def _text_without(self, start: str) -> str:
+        return self._rule("TEXT", f"/{_ANY}/ & ~/{start}{_ANY}/")
+
+    def _rule(self, stem: str, body: str, options: str = "") -> str:
+        name = f"{stem}{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+
+def _escaped(marker: str) -> str:
+    return re.escape(marker).replace("/", r"\/")

@@ -1,0 +1,177 @@
+import fcntl
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from samebit.batch import job
+from samebit.cli.main import run
+from tests.support.http import CHAT, COMPLETIONS, HELLO, post
+from tests.support.servers import server_thread, wait_until
+
+
+def entry(name, url=COMPLETIONS, **body):
+    given = {"messages": HELLO} if url == CHAT else {"prompt": "a"}
+    return {
+        "custom_id": name,
+        "method": "POST",
+        "url": url,
+        "body": given | {"max_tokens": 5} | body,
+    }
+
+
+@pytest.fixture
+def batch(tiny, tmp_path):
+    class Batch:
+        source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+        words = ("run-batch", "-i", str(source), "-o", str(target), "--model", str(tiny))
+
+        def write(self, entries):
+            lines = (x if isinstance(x, str) else json.dumps(x) for x in entries)
+            self.source.write_text("\n".join(lines) + "\n", errors="surrogateescape")
+
+        def run(self, *flags):
+            return run([*self.words, *flags])
+
+        def rows(self):
+            return [json.loads(line) for line in self.target.read_text().splitlines()]
+
+        def answers(self):
+            bodies = ((row, row["response"] and row["response"]["body"]) for row in self.rows())
+            return [(row["id"], row["custom_id"], body and body["choices"]) for row, body in bodies]
+
+    return Batch()
+
+
+def test_rows_are_in_order_and_equal_the_servers_replies(batch, tiny):
+    entries = [
+        entry("slow", max_tokens=200, ignore_eos=True, logprobs=1),
+        entry("chat", CHAT, n=2, guided_regex="[ab]{3}"),
+        *(entry(i) for i in range(20)),
+    ]
+    batch.write(entries)
+    assert batch.run("--max-num-seqs", "2", "--speculative-model", "ngram") == 0
+    with server_thread(tiny) as server:
+        for given, row in zip(entries, batch.rows(), strict=True):
+            reply, request = row["response"]["body"], row["samebit"]["request"]
+            assert (row["custom_id"], row["error"]) == (given["custom_id"], None)
+            assert (row["response"]["status_code"], request["body"]) == (200, given["body"])
+            again = post(
+                server, request["url"], **request["body"], seed=reply["seed"], return_token_ids=True
+            )
+            assert again["choices"] == reply["choices"]
+            assert again["system_fingerprint"] == reply["system_fingerprint"]
+
+
+def test_under_a_seed_an_answer_follows_its_custom_id(batch):
+    answers = []
+    for names in ("ab", "ba"):
+        batch.write(map(entry, names))
+        batch.target.unlink(missing_ok=True)
+        assert batch.run("--seed", "1") == 0
+        answers.append(batch.answers())
+    assert answers[0] == answers[1][::-1] and answers[0][0][2] != answers[0][1][2]
+
+
+def test_a_bad_line_gives_an_error_row_and_the_rest_run(batch):
+    bad = {
+        "{oops": "JSON is not valid",
+        "5": "must be an object",
+        '{"custom_id": "\udcff"}': "not valid text",
+        json.dumps(entry("nan", temperature=float("nan"))): "NaN",
+        json.dumps(entry(None)): "'custom_id' is required",
+        json.dumps(entry("url", "/v1/embeddings")): "/v1/chat/completions",
+        json.dumps(entry("field", temprature=1)): "Did you mean 'temperature'",
+        json.dumps(entry("stream", stream=True)): "cannot stream",
+        json.dumps(entry("model", model="gpt-4")): "does not exist",
+        json.dumps(entry("long", prompt=[5] * 600)): "600 tokens",
+    }
+    batch.write([entry("first"), "", *bad, entry("last")])
+    assert batch.run() == 0
+    first, *rows, last = batch.rows()
+    assert first["error"] is last["error"] is None and last["custom_id"] == "last"
+    for line, (row, message) in enumerate(zip(rows, bad.values(), strict=True), 3):
+        assert row["error"]["line"] == line and message in row["error"]["message"]
+    assert [(row["custom_id"], row["response"]["status_code"]) for row in rows[-2:]] == [
+        ("model", 404),
+        ("long", 400),
+    ]
+
+
+def test_after_kill_9_a_rerun_loses_and_doubles_nothing(batch):
+    batch.write(["bad", *(entry(i, max_tokens=60, ignore_eos=True) for i in range(150))])
+    flags = ("--seed", "1", "--max-num-seqs", "2")
+    with subprocess.Popen([sys.executable, "-m", "samebit", *batch.words, *flags]) as process:
+        wait_until(lambda: batch.target.exists() and batch.target.read_bytes().count(b"\n") > 3)
+        process.kill()
+    before = batch.target.read_bytes().rpartition(b"\n")[0]
+    assert before.count(b"\n") < 150 and batch.run(*flags[:2]) == 0
+    resumed = batch.answers()
+    assert batch.target.read_bytes().startswith(before)
+    batch.target.unlink()
+    assert batch.run(*flags[:2]) == 0 and batch.answers() == resumed and len(resumed) == 151
+
+
+@pytest.mark.parametrize("kept", [0, 1, 30, -1])
+def test_a_torn_row_is_done_again_even_from_another_form_of_the_input(batch, kept):
+    batch.write(entries := [entry(name, seed=1) for name in "abc"])
+    assert batch.run() == 0
+    expected, lines = batch.answers(), batch.target.read_bytes().splitlines(keepends=True)
+    batch.target.write_bytes(lines[0] + lines[1][:kept])
+    batch.source.write_text(json.dumps(entries, indent=1), "utf-16")
+    assert batch.run() == batch.run() == 0 and batch.answers() == expected
+
+
+@pytest.mark.parametrize(
+    ("entries", "flags", "output", "message"),
+    [
+        ([entry("a", max_tokens=6), entry("b")], (), None, "does not answer line 1 of the input"),
+        ([], (), None, "does not answer anything"),
+        ([entry("a"), entry("b")], ("--kv-cache-dtype", "fp8"), None, "system_fingerprint"),
+        ([entry("a"), entry("b")], ("--seed", "4"), None, "begun with the seed None"),
+        ([entry("a")], (), "My notes", "was not written by run-batch"),
+        ([entry("a")], (), '{"id": 1}\n', "was not written by run-batch"),
+    ],
+)
+def test_an_output_of_another_run_is_left_alone(batch, capsys, entries, flags, output, message):
+    batch.write([entry("a")])
+    assert batch.run() == 0
+    batch.target.write_text(before := output or batch.target.read_text())
+    batch.write(entries)
+    assert batch.run(*flags) == 1 and message in capsys.readouterr().err
+    assert batch.target.read_text() == before
+
+
+def test_mistakes_with_the_files_are_one_line(batch, capsys):
+    assert batch.run() == 1 and "No such file" in capsys.readouterr().err
+    assert not batch.target.exists()
+    batch.write([entry("a")])
+    assert batch.run("-o", str(batch.source)) == 1 and "overwrite" in capsys.readouterr().err
+    assert batch.run("-o", "/dev/full") == 1 and "No space" in capsys.readouterr().err
+    with batch.target.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert batch.run() == 1 and "Another run" in capsys.readouterr().err
+
+
+def test_it_reads_no_further_ahead_than_its_window(batch, monkeypatch):
+    ahead, read = [], job.read_entries
+
+    def watched(file):
+        for number, item in enumerate(read(file)):
+            if batch.target.exists():
+                ahead.append(number - batch.target.read_bytes().count(b"\n"))
+            yield item
+
+    monkeypatch.setattr(job, "read_entries", watched)
+    batch.write(entry(i, max_tokens=1) for i in range(100))
+    assert batch.run("--max-num-seqs", "2") == 0 and len(ahead) == 100 and max(ahead) < 8
+
+
+def test_an_output_in_format_1_is_taken_up(batch):
+    stored = (Path(__file__).parent / "format_1.jsonl").read_text()
+    batch.target.write_text(stored)
+    batch.write([entry("a"), "bad", entry("b")])
+    assert batch.run("--seed", "1") == 0 and batch.target.read_text().startswith(stored)
+    assert [row["custom_id"] for row in batch.rows()] == ["a", None, "b"]

@@ -1,0 +1,153 @@
+import asyncio
+import json
+import re
+import threading
+
+import jsonschema
+import pytest
+
+from samebit import (
+    LLM,
+    AsyncEngineArgs,
+    AsyncLLM,
+    GuidedDecodingParams,
+    InvalidRequestError,
+    SamplingParams,
+    StructuredOutputsParams,
+)
+from samebit.text import grammar
+from tests.support.answers import alone, answer, digest, internals, run, token_ids
+from tests.support.checkpoints import tiny_config, write_checkpoint
+from tests.support.drafters import eager_drafting
+from tests.support.tokenizers import write_sentencepiece
+from tests.support.tools import SCHEMA
+
+FORMS = {
+    "json": ({"json": SCHEMA}, lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
+    "regex": ({"regex": r"[a-c]{2}/\d{3}潮"}, re.compile(r"[a-c]{2}/\d{3}潮").fullmatch),
+    "choice": ({"choice": ["the", 'then "a"', " é|"]}, {"the", 'then "a"', " é|"}.__contains__),
+    "lark": ({"grammar": 'start: "(" start ")" | "x"'}, re.compile(r"\(*x\)*").fullmatch),
+    "gbnf": ({"grammar": 'root ::= "a" [0-9] | "b"'}, re.compile(r"a\d|b").fullmatch),
+}
+
+
+def params(form, seed=0, **settings):
+    settings = {"max_tokens": 300, "logprobs": 1, **settings}
+    return SamplingParams(seed=seed, structured_outputs=StructuredOutputsParams(**form), **settings)
+
+
+def requests():
+    return [
+        (token_ids(i, 20 + i), params(form, i, n=2, temperature=i % 2, repetition_penalty=1.2))
+        for i, (form, _) in enumerate([*FORMS.values(), FORMS["json"]])
+    ]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_the_output_has_the_form(llm, name):
+    form, holds = FORMS[name]
+    choices = llm.generate("a", params(form, n=8, temperature=2))[0].outputs
+    assert all(holds(choice.text) and choice.finish_reason == "stop" for choice in choices)
+    assert len({choice.text for choice in choices}) > 1
+
+
+def test_sentencepiece_spaces_and_bytes_follow_the_form(tmp_path):
+    with LLM(write_checkpoint(tmp_path, tokenizer=write_sentencepiece)) as llm:
+        (output,) = llm.generate(
+            "a", params({"choice": [" the world潮", "the  a"]}, n=8, temperature=9)
+        )
+    assert {choice.text for choice in output.outputs} == {" the world潮", "the  a"}
+
+
+def test_each_spelling_gives_one_answer(llm):
+    spellings = [
+        {"structured_outputs": StructuredOutputsParams(json=SCHEMA)},
+        {"structured_outputs": StructuredOutputsParams(json=json.dumps(SCHEMA), json_object=False)},
+        {"guided_decoding": GuidedDecodingParams(json=SCHEMA)},
+    ]
+    outputs = llm.generate(["a"] * 3, [SamplingParams(seed=1, **one) for one in spellings])
+    assert answer(outputs[0]) == answer(outputs[1]) == answer(outputs[2])
+    assert outputs[0].outputs[0].text.startswith("{")
+
+
+def test_the_masks_are_pinned(tiny):
+    """A version of llguidance that changes this would change answers."""
+    assert digest(alone(tiny, requests())) == "c3dec84350181814"
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "itself", "smaller vocabulary"])
+def test_drafts_and_preemption_change_nothing(tiny, tmp_path, drafter, caplog):
+    models = {"ngram": "ngram", "itself": tiny}
+    model = models.get(drafter) or write_checkpoint(tmp_path, tiny_config(vocab_size=269))
+    pool = {"num_gpu_blocks_override": 22 if drafter == "itself" else 400, "block_size": 16}
+    with eager_drafting(), LLM(tiny, speculative_model=model, **pool) as llm:
+        assert list(map(answer, run(llm, requests()))) == alone(tiny, requests())
+        counts = internals(llm).scheduler.counts
+    assert counts.accepted_tokens and (counts.preemptions or drafter != "itself")
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("drafter", [None, "itself"])
+def test_a_grammar_that_outgrows_its_limits_fails_alone(tiny, monkeypatch, drafter, caplog):
+    limits = grammar.LLParserLimits(max_items_in_row=30, verbose_errors=False)
+    monkeypatch.setattr(grammar, "_LIMITS", limits)
+    ambiguous = params({"grammar": 'start: s "!"\ns: s s | "x"'}, logit_bias={3: -100})
+
+    async def main(engine):
+        async def last(prompt, settings):
+            return [output async for output in engine.generate(prompt, settings, id(settings))][-1]
+
+        return await asyncio.gather(
+            last("a", ambiguous), last(*requests()[1]), return_exceptions=True
+        )
+
+    args = AsyncEngineArgs(tiny, speculative_model=drafter and tiny)
+    with eager_drafting(), AsyncLLM(args) as engine:
+        failure, other = asyncio.run(main(engine))
+    assert isinstance(failure, InvalidRequestError) and "cannot be followed" in str(failure)
+    assert [answer(other)] == alone(tiny, requests()[1:2])
+    assert "failed" not in caplog.text
+
+
+def test_other_requests_go_on_while_a_grammar_compiles(tiny, monkeypatch):
+    finished, matcher = threading.Event(), grammar.LLMatcher
+    monkeypatch.setattr(
+        grammar, "LLMatcher", lambda *args, **more: finished.wait(60) and matcher(*args, **more)
+    )
+
+    async def main(engine):
+        slow = asyncio.ensure_future(anext(engine.generate("a", params({"regex": "b"}), "slow")))
+        await asyncio.sleep(0)
+        assert [output async for output in engine.generate("a", SamplingParams(), "plain")]
+        assert not slow.done()
+        finished.set()
+        return await slow
+
+    with AsyncLLM(AsyncEngineArgs(tiny)) as engine:
+        assert asyncio.run(main(engine)).outputs[0].text == "b"
+
+
+@pytest.mark.parametrize(
+    ("form", "settings", "message"),
+    [
+        ({}, {}, "exactly one of"),
+        ({"regex": "a", "choice": ["a"]}, {}, "exactly one of"),
+        ({"choice": []}, {}, "structured_outputs.choice must be a list of strings"),
+        ({"json": "{"}, {}, "structured_outputs.json is no JSON schema"),
+        ({"json": {"type": "array", "uniqueItems": True}}, {}, "uniqueItems"),
+        ({"json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, {}, "uniqueItems"),
+        ({"json": {"$ref": "file:///schema.json"}}, {}, "does not fetch"),
+        ({"regex": "("}, {}, "structured_outputs.regex does not compile"),
+        ({"regex": "a" * 2**20}, {}, "characters"),
+        ({"regex": "\udc00"}, {}, "does not compile"),
+        ({"grammar": "start: missing"}, {}, "missing"),
+        ({"grammar": "root ::= ("}, {}, "GBNF"),
+        ({"regex": "a"}, {"min_tokens": 3}, "min_tokens cannot be used with"),
+        ({"regex": "a"}, {"ignore_eos": True}, "ignore_eos cannot be used with"),
+        ({"regex": "a"}, {"allowed_token_ids": [5]}, "allowed_token_ids cannot be used with"),
+        ({"regex": "a"}, {"guided_decoding": GuidedDecodingParams(regex="a")}, "only one of"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(llm, form, settings, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        llm.generate("a", params(form, **settings))

@@ -1,0 +1,165 @@
+"""Keys, CORS, limits, and callers that take more than their share."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from samebit.scheduler.pacer import MOST_QUEUED
+from samebit.server import responses
+from tests.support.http import CHAT, COMPLETIONS, HELLO, open_request, post
+from tests.support.servers import metrics, server_thread, wait_until
+from tests.support.stepping import Turnstile
+
+JSON = {"content-type": "application/json"}
+PAGE = {"origin": "https://app.example", "access-control-request-method": "POST"}
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny):
+    options = {"api_keys": ["one", "twö"], "allowed_origins": [PAGE["origin"]], "max_body_mib": 1}
+    with server_thread(tiny, http=options) as running:
+        running.http.headers["authorization"] = "Bearer one"
+        yield running
+
+
+def test_a_key_guards_every_route_but_two(guarded):
+    paths = guarded.http.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path in paths for method in paths[path]]
+    routes += [("get", path) for path in ("/docs", "/openapi.json", "/health/", "/nothing")]
+    for key in ("", "Bearer", "Bearer on", "Bearer one1", "Basic one"):
+        headers = {"authorization": key}
+        unguarded = {
+            p for m, p in routes if guarded.http.request(m, p, headers=headers).status_code != 401
+        }
+        assert unguarded == {"/health", "/metrics"}
+    assert guarded.http.get("/version", headers={"authorization": "bearer twö".encode()}).is_success
+    with pytest.raises(openai.AuthenticationError):
+        guarded.openai.models.list()
+
+
+def test_browsers_are_let_in_only_from_the_origins_named(server, guarded):
+    def allowed(running, origin):
+        response = running.http.options(
+            CHAT, headers=PAGE | {"origin": origin, "authorization": ""}
+        )
+        return response.headers.get("access-control-allow-origin")
+
+    assert allowed(guarded, PAGE["origin"]) == PAGE["origin"]
+    assert allowed(guarded, "https://other.example") is allowed(server, PAGE["origin"]) is None
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_large_body_gets_a_413(guarded, chunked):
+    def send(size):
+        body = json.dumps({"prompt": "a", "user": "x" * size}).encode()
+        return guarded.http.post(
+            COMPLETIONS, content=iter([body]) if chunked else body, headers=JSON
+        )
+
+    assert send(2**20 - 100).status_code == 200
+    response = send(2**20)
+    assert response.status_code == 413 and "--max-body-mib 1" in response.json()["error"]["message"]
+
+
+def nested(depth):
+    return json.loads('{"a":' * depth + "1" + "}" * depth)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        (CHAT, {"messages": HELLO, "metadata": nested(64)}, "nested more than 64 deep"),
+        (CHAT, {"messages": HELLO * 16385}, "at most 16384 items"),
+        (CHAT, {"messages": HELLO, "n": 1025}, "n must be"),
+        (CHAT, {"messages": HELLO, "n": 10**30}, "over 4096"),
+        (COMPLETIONS, {"prompt": ["a"] * 4097}, "over 4096"),
+        (COMPLETIONS, {"prompt": ["a"] * 5, "n": 1000}, "over 4096"),
+        (COMPLETIONS, {"prompt": "a" * (2**23 + 1)}, "characters"),
+        (COMPLETIONS, {"prompt": "a", "stop": ["x"] * 257}, "at most 256 strings"),
+        (COMPLETIONS, {"prompt": "a", "stop": "x" * 4097}, "at most 4096 characters"),
+        (COMPLETIONS, {"prompt": "a", "n": 1000, "stop_token_ids": [5] * 5000}, "stop_token_ids"),
+        (COMPLETIONS, {"prompt": [5] * 400, "n": 1000, "echo": True, "logprobs": 20}, "echo"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_past_a_limit_is_a_400(server, path, body, message):
+    response = server.http.post(path, json=body)
+    assert response.status_code == 400 and message in response.json()["error"]["message"]
+
+
+def test_the_limits_themselves_are_within_reach(server):
+    assert post(
+        server, CHAT, messages=HELLO, metadata=nested(63), stop=["x" * 4096] * 256, max_tokens=2
+    )
+    reply = post(server, COMPLETIONS, prompt=["a"] * 4, n=1024, max_tokens=1)
+    assert [choice["index"] for choice in reply["choices"]] == [*range(4096)]
+
+
+def test_a_full_queue_gives_a_429_until_it_has_room(tiny):
+    with (
+        server_thread(tiny, max_num_seqs=1, http={"max_queued_seqs": 2}) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        with Turnstile(server.background.engine) as turnstile:
+            first = pool.submit(post, server, COMPLETIONS, prompt="a", n=3)
+            turnstile.hold_at(1)
+            assert metrics(server)["vllm:num_requests_waiting"] == 2
+            with pytest.raises(openai.RateLimitError) as full:
+                server.openai.completions.create(model="tiny", prompt="a", stream=True)
+        assert full.value.response.headers["retry-after"] == "1" and first.result()
+        assert server.http.post(COMPLETIONS, json={"prompt": "", "n": 3}).status_code == 400
+        assert len(post(server, COMPLETIONS, prompt="a", n=4)["choices"]) == 4
+
+
+@pytest.mark.parametrize("huge", [{"n": 1000}, {"prompt": ["a"] * 1000}], ids=["n", "prompts"])
+def test_a_huge_request_does_not_starve_another(tiny, huge):
+    with server_thread(tiny, max_num_seqs=32) as server, ThreadPoolExecutor() as pool:
+        background = server.background
+        body = {"prompt": "a", "max_tokens": 400, "ignore_eos": True} | huge
+        with open_request(server, body), Turnstile(background.engine) as turnstile:
+            step = 10
+            turnstile.hold_at(step)
+            assert len(turnstile.plans[-1].chunks) == 16 > MOST_QUEUED
+            small = pool.submit(post, server, COMPLETIONS, prompt="b", max_tokens=1)
+            wait_until(background._commands.qsize)
+            turnstile.hold_at(step + 2)
+            assert small.result()["choices"]
+        wait_until(lambda: not background._mailboxes)
+        assert background.stats.waiting == background.engine.scheduler.pool.held == 0
+
+
+def test_a_reader_that_stops_reading_is_dropped(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(responses, "STALL_SECONDS", 0.2)
+    body = {"prompt": "a", "n": 1000, "max_tokens": 500, "ignore_eos": True, "logprobs": 20}
+    with server_thread(tiny) as server, open_request(server, body | {"stream": True}) as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        background = server.background
+        wait_until(lambda: "Dropping a stream" in caplog.text and not background._mailboxes)
+        assert background.stats.generation_tokens < 100_000
+        assert background.engine.scheduler.pool.held == 0
+
+
+def test_no_request_can_name_a_file_or_a_url(server, tmp_path):
+    """Each of these would be valid if the server opened it."""
+    (schema := tmp_path / "schema.json").write_text('{"type": "null"}')
+    (template := tmp_path / "template").write_text("{{ messages }}")
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        url = f"http://127.0.0.1:{bait.getsockname()[1]}/x"
+        image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        for changes in (
+            {"guided_json": {"$ref": url}},
+            {"guided_json": {"$ref": schema.as_uri()}},
+            {"guided_json": str(schema)},
+            {"guided_grammar": f"%import {tmp_path.name}.x\nstart: x"},
+            {"chat_template": str(template)},
+            {"model": str(tmp_path)},
+            {"messages": image},
+        ):
+            response = server.http.post(CHAT, json={"messages": HELLO, "max_tokens": 1} | changes)
+            assert response.status_code in (400, 404)
+        bait.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bait.accept()
