@@ -52,11 +52,23 @@ def test_the_output_has_the_form(llm, name):
 
 
 def test_sentencepiece_spaces_and_bytes_follow_the_form(tmp_path):
+    choices = [" the world潮", "the  a"]
     with LLM(write_checkpoint(tmp_path, tokenizer=write_sentencepiece)) as llm:
-        (output,) = llm.generate(
-            "a", params({"choice": [" the world潮", "the  a"]}, n=8, temperature=9)
-        )
-    assert {choice.text for choice in output.outputs} == {" the world潮", "the  a"}
+        (output,) = llm.generate("a", params({"choice": choices}, n=8, temperature=9))
+    assert {choice.text for choice in output.outputs} == set(choices)
+
+
+def test_a_choice_can_be_among_thousands_or_empty(llm):
+    labels = [f"😀{i * 7919}" for i in range(5000)]
+    assert llm.generate("a", params({"choice": labels}))[0].outputs[0].text in labels
+    (output,) = llm.generate("a", params({"choice": ["", "a", "ab"]}, n=32, temperature=9))
+    assert {choice.text for choice in output.outputs} == {"", "a", "ab"}
+
+
+def test_a_long_chain_of_definitions_does_not_overflow_the_stack(llm):
+    chain = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(20000)}
+    schema = {"$ref": "#/$defs/0", "$defs": chain | {"20000": {"type": "null"}}}
+    assert llm.generate("a", params({"json": schema}))[0].outputs[0].text == "null"
 
 
 def test_each_spelling_gives_one_answer(llm):
@@ -141,6 +153,7 @@ def test_other_requests_go_on_while_a_grammar_compiles(tiny, monkeypatch):
         ({"regex": "a" * 2**20}, {}, "characters"),
         ({"regex": "\udc00"}, {}, "does not compile"),
         ({"grammar": "start: missing"}, {}, "missing"),
+        ({"grammar": 'root ::= "a"\n' * 2049}, {}, "2049 rules"),
         ({"grammar": "root ::= ("}, {}, "GBNF"),
         ({"regex": "a"}, {"min_tokens": 3}, "min_tokens cannot be used with"),
         ({"regex": "a"}, {"ignore_eos": True}, "ignore_eos cannot be used with"),

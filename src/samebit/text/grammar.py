@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -13,6 +14,8 @@ from samebit.text.tokenizer import Tokenizer
 MAX_GRAMMAR_CHARACTERS = 2**20
 _CACHED_GRAMMARS = 32
 _LIMITS = LLParserLimits(verbose_errors=False)
+_STACK_BYTES, _STACK_BYTES_A_CHARACTER = 2**23, 2**12  # addresses, which cost nothing until used
+_stack_size_lock = threading.Lock()
 
 
 @dataclass(slots=True)
@@ -116,11 +119,28 @@ class GrammarCompiler:
     def _compile(self, source: str) -> _State:
         if len(source) > MAX_GRAMMAR_CHARACTERS:
             raise ValueError(f"it has {len(source)} characters, over {MAX_GRAMMAR_CHARACTERS}")
-        start = _State.of(LLMatcher(self.index(), source, log_level=0, limits=_LIMITS))
+        index = self.index()
+        start = _with_stack(
+            _STACK_BYTES + _STACK_BYTES_A_CHARACTER * len(source),
+            lambda: _State.of(LLMatcher(index, source, log_level=0, limits=_LIMITS)),
+        )
         if problem := _error_of(start.matcher) or " ".join(start.matcher.get_grammar_warnings()):
             raise ValueError(problem)  # a warning says that some part would be ignored
         return start
 
 
+def _with_stack(size: int, work: Callable[[], _State]) -> _State:
+    """llguidance recurses along a chain of definitions, and an overflow would end the process."""
+    with ThreadPoolExecutor(1, "samebit-grammar") as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(size - size % 2**20)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
 def _error_of(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())
+    message = matcher.get_error().removesuffix("<non-verbose/>").partition("<backtrace>")[0]
+    return " ".join(message.split())

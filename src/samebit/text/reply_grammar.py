@@ -13,6 +13,8 @@ from samebit.text.tools import Function, ToolUse
 
 # Enough for any indentation. Without a bound, a small model can fill its answer with white space.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,32}"}
+MAX_RULES = 2048  # compiling a chain of them takes time as its square
+_RULE = re.compile(r"^[ \t]*[\w?!][^\n:]*:", re.MULTILINE)
 _ANY = "(?s:.*)"
 _SPACE = r"/[ \n]{1,2}/?"
 
@@ -44,6 +46,11 @@ def reply_grammar(
 def _grammar_of(structure: Structure) -> dict[str, Any]:
     if structure.kind == "json":
         return _json_grammar(structure.text)
+    if structure.kind == "choice":  # as one terminal: the parser holds only 2,000 alternatives
+        choices = " | ".join(map(json.dumps, json.loads(structure.text)))
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
+    if structure.kind == "grammar" and (rules := len(_RULE.findall(structure.text))) > MAX_RULES:
+        raise ValueError(f"it has {rules} rules, over {MAX_RULES}")
     source = grammar_from(structure.kind, structure.text)
     return json.loads(source)["grammars"][0] if source.startswith("{") else {"lark_grammar": source}
 
