@@ -22,10 +22,13 @@ from samebit.sampling.params import RequestOutputKind, SamplingParams
 from samebit.sampling.structured import GuidedDecodingParams, StructuredOutputsParams
 from samebit.version import __version__
 
+AsyncLLMEngine = AsyncLLM  # its older name in vLLM
+
 __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
     "CompletionOutput",
     "ConfigError",
     "EmbedsPrompt",

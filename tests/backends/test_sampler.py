@@ -109,6 +109,13 @@ def test_a_masked_token_never_wins(fastest, temperature):
     }
 
 
+def test_nor_does_it_with_all_the_luck_in_the_specification(monkeypatch):
+    worst, best = sorted(map(_native.gumbel, (0, 2**64 - 1)))
+    monkeypatch.setattr(spec.sampler, "noise", lambda *key: worst if key[-1] else best)
+    logits = np.zeros(2, np.float32)
+    assert (spec.sampler.draw(logits), spec.sampler.draw(logits, banned_ids=[0])) == (0, 1)
+
+
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_give_no_pick(ops, poison):
     logits = np.zeros(37, np.float32)

@@ -54,12 +54,17 @@ def test_an_empty_file_has_no_entries(read, data):
         (b'{"a": [\n{}', [(1, '{"a": ['), (2, "{}")]),
         (b'{"\xff"}\n{}', [(1, '{"\udcff"}'), (2, "{}")]),
         (b"[{oops},\n{}]", [(1, "{oops}"), (2, "{}")]),
-        (b'[{},\n{"a": ', [(1, "{}"), (2, '{"a":')]),
         (b'[1]\n{"a": [\n{}', [(1, "1"), (2, '{"a": ['), (3, "{}")]),
     ],
 )
 def test_a_bad_entry_spoils_no_other(read, data, expected):
     assert read(data) == expected
+
+
+@pytest.mark.parametrize("data", [b'[{},\n{"a": ', b'[{},\n{"a": 1,\n{},\n{}]'])
+def test_an_array_that_does_not_close_is_refused(read, data):
+    with pytest.raises(ConfigError, match="from line 2 on"):
+        read(data)
 
 
 def test_an_endless_line_is_not_held(read, monkeypatch):

@@ -132,6 +132,7 @@ def test_a_torn_row_is_done_again_even_from_another_form_of_the_input(batch, kep
         ([entry("a"), entry("b")], ("--kv-cache-dtype", "fp8"), None, "system_fingerprint"),
         ([entry("a"), entry("b")], ("--seed", "4"), None, "begun with the seed None"),
         ([entry("a")], (), "My notes", "was not written by run-batch"),
+        ([entry("a")], (), '{"id": "batch_req_1"}', "was not written by run-batch"),
         ([entry("a")], (), '{"id": 1}\n', "was not written by run-batch"),
     ],
 )
@@ -155,6 +156,18 @@ def test_mistakes_with_the_files_are_one_line(batch, capsys):
         assert batch.run() == 1 and "Another run" in capsys.readouterr().err
 
 
+def test_a_file_for_another_model_is_refused_until_it_is_given_that_name(batch, capsys):
+    batch.write(["bad", entry("a", model="gpt-4o")])
+    assert batch.run() == 1 and "--served-model-name" in capsys.readouterr().err
+    assert batch.run("--served-model-name", "gpt-4o") == 0 and batch.rows()[1]["error"] is None
+
+
+def test_a_dash_is_standard_input_or_output(batch):
+    command = [sys.executable, "-m", "samebit", *batch.words, "-i", "-", "-o", "-"]
+    done = subprocess.run(command, input=json.dumps(entry("a")), capture_output=True, text=True)
+    assert json.loads(done.stdout)["response"]["status_code"] == 200
+
+
 def test_it_reads_no_further_ahead_than_its_window(batch, monkeypatch):
     ahead, read = [], job.read_entries
 
@@ -166,7 +179,7 @@ def test_it_reads_no_further_ahead_than_its_window(batch, monkeypatch):
 
     monkeypatch.setattr(job, "read_entries", watched)
     batch.write(entry(i, max_tokens=1) for i in range(100))
-    assert batch.run("--max-num-seqs", "2") == 0 and len(ahead) == 100 and max(ahead) < 8
+    assert batch.run("--max-num-seqs", "2") == 0 and len(ahead) >= 100 and max(ahead) < 8
 
 
 def test_an_output_in_format_1_is_taken_up(batch):

@@ -75,12 +75,14 @@ def test_when_preempted(tiny, caching):
 
 
 @pytest.mark.parametrize("cached", [0, 16, 48, 128, 144])
-def test_however_much_of_the_prompt_is_cached(tiny, llm, cached):
+@pytest.mark.parametrize("kind", ["float16", "fp8"])
+def test_however_much_of_the_prompt_is_cached(tiny, cached, kind):
     prompt, params = token_ids(0, 150), SamplingParams(seed=1, logprobs=5)
-    llm.generate([*prompt[:cached], 1], SamplingParams(max_tokens=1))
-    (output,) = llm.generate(prompt, params)
+    with LLM(tiny, kv_cache_dtype=kind) as llm:
+        llm.generate([*prompt[:cached], 1], SamplingParams(max_tokens=1))
+        (output,) = llm.generate(prompt, params)
     assert output.num_cached_tokens == cached
-    assert [answer(output)] == alone(tiny, [(prompt, params)])
+    assert [answer(output)] == alone(tiny, [(prompt, params)], kv_cache_dtype=kind)
 
 
 def assert_scoring_equals_decoding(llm, prompt):

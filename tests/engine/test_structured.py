@@ -2,8 +2,10 @@ import asyncio
 import json
 import re
 import threading
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from samebit import (
@@ -63,6 +65,50 @@ def test_a_choice_can_be_among_thousands_or_empty(llm):
     assert llm.generate("a", params({"choice": labels}))[0].outputs[0].text in labels
     (output,) = llm.generate("a", params({"choice": ["", "a", "ab"]}, n=32, temperature=9))
     assert {choice.text for choice in output.outputs} == {"", "a", "ab"}
+
+
+class Cat(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog"] = "dog"
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pydantic.UUID4,
+        Annotated[pydantic.SecretStr, pydantic.Field(max_length=3)],
+        Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
+        Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)],
+    ],
+    ids=["uuid4", "password", "union", "int64"],
+)
+def test_what_pydantic_describes_it_can_read(llm, kind):
+    adapter = pydantic.TypeAdapter(list[kind])
+    schema = adapter.json_schema() | {"minItems": 1, "maxItems": 1, "uniqueItems": False}
+    for choice in llm.generate("a", params({"json": schema}, n=4))[0].outputs:
+        assert len(adapter.validate_json(choice.text)) == 1
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"grammar": '?start: word\nword: "a" | "b"'},
+        {"grammar": 'root ::= "a"\n  | "b"'},
+        {
+            "json": {
+                "anyOf": [{"not": {}}, {"enum": ["a", "b"]}],
+                "propertyNames": {"type": "string"},
+            }
+        },
+    ],
+    ids=["Lark's inlining", "GBNF over lines", "zod"],
+)
+def test_other_tools_spellings(llm, form):
+    (output,) = llm.generate("a", params(form, n=16, temperature=9))
+    assert {choice.text.strip('"') for choice in output.outputs} == {"a", "b"}
 
 
 def test_a_long_chain_of_definitions_does_not_overflow_the_stack(llm):
@@ -149,6 +195,8 @@ def test_other_requests_go_on_while_a_grammar_compiles(tiny, monkeypatch):
         ({"json": {"type": "array", "uniqueItems": True}}, {}, "uniqueItems"),
         ({"json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, {}, "uniqueItems"),
         ({"json": {"$ref": "file:///schema.json"}}, {}, "does not fetch"),
+        ({"json": {"name": "x", "schema": SCHEMA}}, {}, "wrapped"),
+        ({"json": {"not": {}}}, {}, "nothing fits"),
         ({"regex": "("}, {}, "structured_outputs.regex does not compile"),
         ({"regex": "a" * 2**20}, {}, "characters"),
         ({"regex": "\udc00"}, {}, "does not compile"),

@@ -88,6 +88,19 @@ def test_the_final_message_can_be_continued(server):
             "messages": [{"role": "user", "content": [{"type": "text", "text": "hello"}]}],
             "model": "tiny",
         },
+        {"stop": "", "logits_processors": [], "documents": [], "vllm_xargs": {}},
+        {
+            "messages": [
+                {
+                    "role": "user",
+                    "content": [
+                        {"type": "text", "text": "hello", "id": "1", "cache_control": {"a": 1}}
+                    ],
+                    "refusal": "",
+                    "provider_specific_fields": {"refusal": None},
+                }
+            ]
+        },
     ],
     ids=str,
 )

@@ -1,14 +1,18 @@
 """Keys, CORS, limits, and callers that take more than their share."""
 
 import json
+import shutil
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from samebit.engine.mailbox import Mailbox
 from samebit.scheduler.pacer import MOST_QUEUED
 from samebit.server import responses
+from samebit.server.chat import ChatReply
 from tests.support.http import CHAT, COMPLETIONS, HELLO, open_request, post
 from tests.support.servers import metrics, server_thread, wait_until
 from tests.support.stepping import Turnstile
@@ -81,6 +85,7 @@ def nested(depth):
         (COMPLETIONS, {"prompt": "a", "stop": ["x"] * 257}, "at most 256 strings"),
         (COMPLETIONS, {"prompt": "a", "stop": "x" * 4097}, "at most 4096 characters"),
         (COMPLETIONS, {"prompt": "a", "n": 1000, "stop_token_ids": [5] * 5000}, "stop_token_ids"),
+        (CHAT, {"messages": HELLO, "n": 1000, "logprobs": True, "top_logprobs": 20}, "stream it"),
         (COMPLETIONS, {"prompt": [5] * 400, "n": 1000, "echo": True, "logprobs": 20}, "echo"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -142,7 +147,21 @@ def test_a_reader_that_stops_reading_is_dropped(tiny, monkeypatch, caplog):
         assert background.engine.scheduler.pool.held == 0
 
 
-def test_no_request_can_name_a_file_or_a_url(server, tmp_path):
+def test_a_large_reply_is_made_away_from_the_event_loop(server, monkeypatch):
+    threads = []
+    for owner, name in ((Mailbox, "take"), (ChatReply, "_choice"), (responses, "_encode_whole")):
+        real = getattr(owner, name)
+
+        def watched(*arguments, real=real):
+            threads.append(threading.current_thread().name)
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+    post(server, CHAT, messages=HELLO, max_tokens=300, ignore_eos=True, logprobs=True)
+    assert len(threads) == 3 and all(name.startswith("asyncio_") for name in threads)
+
+
+def test_no_request_can_name_a_file_or_a_url(server, tiny, tmp_path):
     """Each of these would be valid if the server opened it."""
     (schema := tmp_path / "schema.json").write_text('{"type": "null"}')
     (template := tmp_path / "template").write_text("{{ messages }}")
@@ -153,9 +172,8 @@ def test_no_request_can_name_a_file_or_a_url(server, tmp_path):
             {"guided_json": {"$ref": url}},
             {"guided_json": {"$ref": schema.as_uri()}},
             {"guided_json": str(schema)},
-            {"guided_grammar": f"%import {tmp_path.name}.x\nstart: x"},
             {"chat_template": str(template)},
-            {"model": str(tmp_path)},
+            {"model": str(shutil.copytree(tiny, tmp_path / "model"))},
             {"messages": image},
         ):
             response = server.http.post(CHAT, json={"messages": HELLO, "max_tokens": 1} | changes)

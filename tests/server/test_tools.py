@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from tests.support.drafters import eager_drafting
-from tests.support.http import CHAT, HELLO, events, joined, post
+from tests.support.http import CHAT, COMPLETIONS, HELLO, events, joined, post
 from tests.support.servers import metrics, server_thread
 from tests.support.tools import NAMED, SCHEMA, STRICT_TOOLS, TOOLS, saying, write_tool_model
 
@@ -49,6 +49,11 @@ def ask(server, **changes):
     return whole[0]
 
 
+def is_forbidden(server, **changes):
+    """Where the script and the grammar disagree, no token is left with a finite score."""
+    return "NaN or an infinity" in server.http.post(CHAT, json=ASK | changes).text
+
+
 def calls_of(choice):
     return [tuple(call["function"].values()) for call in choice["message"].get("tool_calls", ())]
 
@@ -83,7 +88,7 @@ def test_strict_tools_leave_text_free_and_hold_arguments_to_the_schema(servers, 
     assert choice["finish_reason"] == "stop"
     with saying(server, SPEECH[parser].replace("2", '"two"')):
         assert "two" in calls_of(ask(server))[0][1]
-        assert server.http.post(CHAT, json=ASK | {"tools": STRICT_TOOLS}).status_code == 500
+        assert is_forbidden(server, tools=STRICT_TOOLS)
 
 
 @pytest.mark.parametrize("parser", [*SPEECH, None])
@@ -111,6 +116,21 @@ def test_a_call_that_is_cut_off_is_not_labelled_complete(servers, choice, cut):
         assert ask(server, tool_choice=choice, **cut)["finish_reason"] == "length"
 
 
+def test_a_later_call_that_is_cut_off_counts_only_if_it_would_be_returned(servers):
+    with saying(server := servers("hermes"), SPEECH["hermes"]):
+        assert ask(server, tool_choice="required", stop="now")["finish_reason"] == "length"
+        assert ask(server, parallel_tool_calls=False, stop="now")["finish_reason"] == "tool_calls"
+
+
+def test_a_completions_form_waits_only_for_reasoning_that_its_prompt_opens(servers):
+    server, form = servers("hermes", True, "deepseek_r1"), {"guided_choice": ["high", "low"]}
+    choices = post(server, COMPLETIONS, prompt="The tide is ", n=8, seed=1, **form)["choices"]
+    assert {choice["text"] for choice in choices} <= {"high", "low"}
+    with saying(server, "Hm</think>low"):
+        (choice,) = post(server, COMPLETIONS, prompt="<think>", **form)["choices"]
+    assert choice["text"] == "Hm</think>low"
+
+
 def test_none_parses_nothing_and_one_call_can_be_asked_for(servers):
     with saying(server := servers("hermes", False), SPEECH["hermes"]):
         assert ask(server, tool_choice="none")["message"]["content"] == SPEECH["hermes"]
@@ -128,7 +148,7 @@ def test_a_response_format_holds_after_the_reasoning_and_beside_tools(servers, s
     with saying(server, f"{opening}Hm.</think>{SPEECH['hermes']}"):
         assert len(calls_of(ask(server, response_format=form))) == 2
     with saying(server, "Hm.</think>Not JSON."):
-        assert server.http.post(CHAT, json=ASK | {"response_format": form}).status_code == 500
+        assert is_forbidden(server, response_format=form)
 
 
 def test_a_reply_can_be_sent_back_with_the_tools_result(servers):
@@ -157,7 +177,7 @@ def function(**fields):
         ("hermes", {"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ("hermes", function(paramters={}), "Did you mean 'parameters'"),
         ("hermes", function(parameters={"type": "string"}), "parameters.type must be object"),
-        ("hermes", function(parameters={"not": {}}, strict=True), "tools does not compile"),
+        ("hermes", function(parameters={"not": {}}, strict=True), "The tool 'f' does not compile"),
         ("llama3_json", {"guided_json": SCHEMA}, "guided_json cannot be used with tools"),
     ],
 )

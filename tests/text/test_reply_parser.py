@@ -24,7 +24,7 @@ def parse(pieces, form=None, thinking=Thinking.OVER):
             assert (piece.name is not None) == (index == len(calls))
             calls += [(piece.name, "")] * (piece.name is not None)
             calls[index] = (calls[index][0], calls[index][1] + piece.arguments)
-    return reasoning, content, calls, parser.is_cut_off
+    return reasoning, content, calls, parser.cut_off is not None
 
 
 def parse_however_cut(text, *settings):
@@ -46,6 +46,7 @@ def parse_however_cut(text, *settings):
         ),
         ("hermes", f"<tool_call>[{F}, {G}]</tool_call> Done.", "Done.", CALLS),
         ("hermes", f"<tool_call>{F}", "", CALLS[:1]),
+        ("hermes", f"A\n<tool_call>{F}</tool_call>\nB", "A\nB", CALLS[:1]),
         ("hermes", '<tool_call>{"arguments": {"é":1}, "name": "h"}', "", [("h", '{"é": 1}')]),
         ("hermes", '<tool_call>{"name": "g", "arguments": "{}"}</tool_call>', "", CALLS[1:]),
         ("hermes", '<tool_call>{"name": "g"}</tool_call>', "", CALLS[1:]),
@@ -81,7 +82,6 @@ def test_calls(form, text, content, calls):
         "It ends in <tool_",
         "[TOOL_CALLS] [1, 2] <tool_call> {not json} </tool_call> ",
         '<tool_call>{"name": "f", "args": {"a": 1}}</tool_call>',
-        '<tool_call>{"name": "f", "argum',
         '{"name": "Alice", "arguments": {}} is no tool',
         "[1, 2]",
     ],
@@ -91,6 +91,13 @@ def test_what_is_no_call_is_content_to_the_letter(form, text):
 
 
 def test_a_call_that_is_cut_off_says_so():
+    for form, text in (("hermes", "<tool_call>"), ("mistral", "[TOOL_CALLS]f[ARGS]")):
+        assert parse_however_cut(text, form) == ("", text, [], True)
+    assert parse_however_cut(f"<tool_call>{F[:20]}", "hermes")[1:] == (
+        f"<tool_call>{F[:20]}",
+        [],
+        True,
+    )
     assert parse_however_cut(f"<tool_call>{F[:34]}", "hermes") == ("", "", [("f", '{"a": [')], True)
 
 
@@ -98,7 +105,7 @@ def test_content_and_arguments_are_passed_on_before_they_end():
     tools = ToolUse(TOOL_FORMATS["hermes"], [], forced=False, parallel=True)
     parser = ReplyParser(Thinking.MAY_BEGIN, tools)
     assert parser.push("<think>Hm, </th", last=False).reasoning == "Hm,"
-    assert parser.push("ink> Well <tool", last=False).content == "Well"
+    assert parser.push("ink>\nWell <tool", last=False).content == "Well"
     assert parser.push(f"_call>{F[:34]}", last=False).calls[0].arguments == '{"a": ['
 
 
@@ -108,7 +115,7 @@ def test_content_and_arguments_are_passed_on_before_they_end():
         (Thinking.MAY_BEGIN, "<think>\nHm.\n</think>\n\nYes </think>", "Hm.", "Yes </think>"),
         (Thinking.MAY_BEGIN, " Yes <think>", "", " Yes <think>"),
         (Thinking.MAY_BEGIN, "<think>Hm </thi", "Hm </thi", ""),
-        (Thinking.UNDER_WAY, "Hm.</think>Yes", "Hm.", "Yes"),
+        (Thinking.UNDER_WAY, "Hm.</think>\n  Yes", "Hm.", "  Yes"),
         (Thinking.UNDER_WAY, f"<think><tool_call>{G}</think>", f"<tool_call>{G}", ""),
         (Thinking.OVER, "<think>a</think>b", "", "<think>a</think>b"),
     ],
@@ -126,6 +133,8 @@ def test_reasoning(thinking, text, reasoning, content):
         ("qwen3", "<think>\n\n</think>\n\n", "", Thinking.OVER),
         ("deepseek_r1", "assistant\n", "", Thinking.UNDER_WAY),
         ("deepseek_r1", "It is", "It is", Thinking.OVER),
+        ("deepseek_r1", "The tide is", None, Thinking.OVER),
+        ("qwen3", "<think>", None, Thinking.UNDER_WAY),
         ("qwen3", "Hm, so", "<think>Hm, so", Thinking.UNDER_WAY),
     ],
 )

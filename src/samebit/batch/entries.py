@@ -30,14 +30,14 @@ class _Collector:
 
     def __init__(self) -> None:
         self.line = 1
-        self._start = 1
+        self.start = 1
         self._pieces: list[str] = []
         self._size = 0
 
     def add(self, text: str) -> None:
         kept = text if self._size else text.lstrip(_BLANK)
         if not self._size:
-            self._start = self.line + text.count("\n", 0, len(text) - len(kept))
+            self.start = self.line + text.count("\n", 0, len(text) - len(kept))
         self.line += text.count("\n")
         if kept and self._size <= MAX_ENTRY_CHARACTERS:
             self._pieces.append(kept)
@@ -47,7 +47,7 @@ class _Collector:
         text, self._pieces, self._size = "".join(self._pieces), [], 0
         if text:
             yield Entry(
-                self._start, text if len(text) > MAX_ENTRY_CHARACTERS else text.rstrip(_BLANK)
+                self.start, text if len(text) > MAX_ENTRY_CHARACTERS else text.rstrip(_BLANK)
             )
 
 
@@ -75,7 +75,7 @@ def read_entries(file: io.BufferedReader) -> Generator[Entry]:
 
 
 def _array(pieces: Iterator[str], collector: _Collector) -> Generator[Entry, None, str]:
-    """Cuts at the array's own commas, so a bad element spoils no other. Returns what follows."""
+    """Cuts at the array's own commas, without parsing its elements. Returns what follows it."""
     depth, in_string, escaped_at = 0, False, None
     for piece in pieces:
         start = 0
@@ -96,5 +96,6 @@ def _array(pieces: Iterator[str], collector: _Collector) -> Generator[Entry, Non
                 depth = max(0, depth + (char in "[{") - (char in "]}"))
         collector.add(piece[start:])
         escaped_at = 0 if escaped_at == len(piece) else None
-    yield from collector.take()
-    return ""
+    raise ConfigError(
+        f"The input's JSON array never closes. Check its brackets from line {collector.start} on."
+    )

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from samebit.batch.entries import Entry, read_entries
 from samebit.batch.output import OutputFile
-from samebit.batch.rows import answer
+from samebit.batch.rows import answer, body_of
 from samebit.engine.args import EngineArgs
-from samebit.errors import ConfigError
+from samebit.errors import ConfigError, brief
 from samebit.server.api import Api
 from samebit.server.options import ApiOptions
 from samebit.server.reply import Json
@@ -69,11 +69,34 @@ def open_job(source: Path, target: Path, args: EngineArgs, options: ApiOptions) 
                 "seed": args.seed,
                 "tool_call_parser": options.tool_call_parser,
                 "reasoning_parser": args.reasoning_parser,
+                "enable_auto_tool_choice": options.enable_auto_tool_choice,
+                "max_model_len": args.max_model_len,
+                "adapters": {
+                    card["id"]: card["system_fingerprint"]
+                    for card in api.catalog.cards()
+                    if card["parent"]
+                },
             }
             output.require_settings(settings)
+            if source.is_file():
+                _require_a_known_model(_entries(source, stack), api)
             yield Job(api, entries, output, settings, total)
     except OSError as error:
         raise ConfigError(f"{error.filename or target}: {error.strerror}.") from error
+
+
+def _require_a_known_model(entries: Iterator[Entry], api: Api) -> None:
+    """A file that was written for another service would get nothing but error rows."""
+    known, unknown = [None, "", *(card["id"] for card in api.catalog.cards())], None
+    for body in filter(None, map(body_of, entries)):
+        if body.get("model") in known:
+            return
+        unknown = unknown or body["model"]
+    if unknown:
+        raise ConfigError(
+            f"The input asks for the model {brief(unknown)}, and never for "
+            f"{brief(api.catalog.default)}. Give that name to --served-model-name."
+        )
 
 
 def _entries(path: Path, stack: ExitStack) -> Iterator[Entry]:

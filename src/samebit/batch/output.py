@@ -16,6 +16,16 @@ _ROW_START = b'{"id": "batch_req_'
 _REMEDY = "Choose another output, or delete this one to start again."
 
 
+def _is_torn(line: bytes) -> bool:
+    """Whether it is the beginning of a row of ours. OpenAI's rows begin in the same way."""
+    if line.endswith(b"\n") or not _ROW_START.startswith(line[: len(_ROW_START)]):
+        return False
+    try:
+        return "samebit" in json.loads(line)
+    except (ValueError, RecursionError):
+        return True
+
+
 class OutputFile:
     def __init__(self, path: Path) -> None:
         self.rows = self.errors = 0
@@ -35,10 +45,10 @@ class OutputFile:
             raise ConfigError(f"Another run is writing {self._path}.") from error
         with self._path.open("rb") as file:
             for line in file:
-                if line.endswith(b"\n") or not _ROW_START.startswith(line[: len(_ROW_START)]):
-                    self._check(line, next(entries, None))
-                else:
+                if _is_torn(line):
                     self._whole_bytes = file.tell() - len(line)
+                else:
+                    self._check(line, next(entries, None))
 
     def require_settings(self, settings: Json) -> None:
         for name, old in (self.settings or {}).items():

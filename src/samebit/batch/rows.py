@@ -33,6 +33,14 @@ def identity(entry: Entry) -> str:
     return f"batch_req_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
+def body_of(entry: Entry) -> Json | None:
+    try:
+        body = _parsed(entry).get("body")
+    except InvalidRequestError:
+        return None
+    return body if isinstance(body, dict) else None
+
+
 async def answer(api: Api, entry: Entry, settings: Json) -> Json:
     """An error that is the request's own becomes its row. Any other ends the run."""
     record = {"version": FORMAT_VERSION, "line": entry.line, "settings": settings, "request": None}

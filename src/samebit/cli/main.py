@@ -15,6 +15,7 @@ from samebit.version import __version__
 
 # As in vLLM, these flags take every word up to the next flag.
 _LIST_FLAGS = {"--served-model-name", "--lora-modules", "--api-key"}
+_SHORT_FLAGS = {"-tp": "--tensor-parallel-size"}
 
 app = typer.Typer(
     add_completion=False,
@@ -67,7 +68,8 @@ def _respelt(arguments: Sequence[str]) -> Iterator[str]:
     for argument in arguments:
         if argument.startswith("-"):
             name, equals, value = argument.partition("=")
-            flag, words = name.replace("_", "-") if name.startswith("--") else name, bool(equals)
+            flag = name.replace("_", "-") if name.startswith("--") else _SHORT_FLAGS.get(name, name)
+            words = bool(equals)
             yield flag + equals + value
         else:
             if flag in list_flags and words:

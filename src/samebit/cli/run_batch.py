@@ -17,6 +17,8 @@ from samebit.server.options import ApiOptions
 
 logger = logging.getLogger(__name__)
 
+_STANDARD = Path("-")
+
 
 @with_engine_flags
 def run_batch(
@@ -47,7 +49,9 @@ def run_batch(
     args.disable_log_requests = True
     args.disable_log_stats |= console.is_terminal  # the bar says as much
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with open_job(input_file, output_file, args, options) as job:
+    source = Path("/dev/stdin") if input_file == _STANDARD else input_file
+    target = Path("/dev/stdout") if output_file == _STANDARD else output_file
+    with open_job(source, target, args, options) as job:
         if done := job.output.rows:
             logger.info("Going on after the %d rows that the output already has.", done)
         with Progress(*columns, console=console, disable=not console.is_terminal) as progress:

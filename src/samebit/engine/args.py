@@ -178,6 +178,16 @@ class EngineArgs:
     use_v2_block_manager: bool = _inert(False, _SWITCH, "there is one block manager")
     enable_chunked_prefill: bool = _inert(True, _SWITCH, "prefill is always chunked")
     max_loras: int | None = _inert(None, _COUNT, "a batch may hold any number of adapters")
+    enable_prompt_tokens_details: bool = _inert(False, _SWITCH, "usage always has them")
+    enable_log_requests: bool = _inert(
+        False, _SWITCH, "requests are logged unless that is disabled"
+    )
+    guided_decoding_backend: str = _inert(
+        "auto", _one_of("auto", "guidance"), "llguidance is the one back end"
+    )
+    tensor_parallel_size: int = _inert(
+        1, _Rule("1", _integer(1, 1).holds), "one process uses all the cores"
+    )
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:

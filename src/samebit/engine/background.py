@@ -1,5 +1,6 @@
 """Runs the engine on a thread of its own. `LLM`, `AsyncLLM` and the server all go through this."""
 
+import asyncio
 import logging
 import queue
 import threading
@@ -21,6 +22,7 @@ from samebit.sampling.params import RequestOutputKind
 logger = logging.getLogger(__name__)
 
 CLOSED = "The engine has been closed."
+_LONG_BACKLOG = 256  # deltas whose gathering would hold up an event loop
 
 
 class BackgroundEngine:
@@ -65,7 +67,8 @@ class BackgroundEngine:
             while not mailbox.finished:
                 await mailbox.ready.wait()
                 mailbox.ready.clear()
-                for item in mailbox.take():
+                is_long = mailbox.backlog > _LONG_BACKLOG
+                for item in await asyncio.to_thread(mailbox.take) if is_long else mailbox.take():
                     yield item
         finally:
             if not mailbox.finished:

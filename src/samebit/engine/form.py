@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from samebit.engine.served import ServedModel
-from samebit.errors import InvalidRequestError
+from samebit.errors import InvalidRequestError, brief
 from samebit.sampling.params import SamplingParams
 from samebit.sampling.structured import Structure
 from samebit.text.grammar import Grammar
@@ -21,8 +21,7 @@ class Demands(NamedTuple):
 
     structure: Structure | None = None
     tools: ToolUse | None = None
-    is_parsed: bool = False  # into reasoning, content and calls
-    continued: str = ""  # the start of the reply, if the prompt holds it
+    continued: str | None = None  # as much of a chat's reply as its prompt holds
 
 
 class Form(NamedTuple):
@@ -37,7 +36,7 @@ def resolve_form(
     tail = "".join(map(model.tokenizer.token_text, prompt_ids[-_TAIL_TOKENS:]))
     thinking = thinking_after(model.reasoning_parser, tail, demands.continued)
     tools, markers = demands.tools, []
-    if demands.is_parsed and thinking is not Thinking.OVER:
+    if thinking is not Thinking.OVER:
         markers += [THINK, THINK_END]
     if tools:
         markers += [tools.format.marker, tools.format.closer]
@@ -70,7 +69,12 @@ def _grammar(
             raise InvalidRequestError(message, name)
     if structure and tools and tools.is_constrained:
         field += " or tools"
-    grammars = model.grammars
-    return grammars.compile(
-        field, partial(reply_grammar, structure, tools, thinking, grammars.special_id)
-    )
+    write = partial(reply_grammar, thinking=thinking, special_id=model.grammars.special_id)
+    try:
+        return model.grammars.compile(field, partial(write, structure, tools))
+    except InvalidRequestError:
+        if tools:  # the one at fault, if there is one, gives an error with its name
+            for function in tools.functions:
+                alone = partial(write, None, tools._replace(functions=[function]))
+                model.grammars.compile("tools", alone, f"The tool {brief(function.name)}")
+        raise

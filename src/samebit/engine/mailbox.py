@@ -30,6 +30,10 @@ class Mailbox:
     def finished(self) -> bool:
         return not self._open
 
+    @property
+    def backlog(self) -> int:
+        return len(self._items)
+
     def put(self, item: Delta | EngineDeadError) -> None:
         self._items.append(item)
 

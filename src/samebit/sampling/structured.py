@@ -70,6 +70,8 @@ def schema_text(field: str, schema: object) -> str:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         if not isinstance(parsed, dict):
             raise TypeError("it must be an object")
+        if isinstance(parsed.get("schema"), dict):  # it would allow any JSON at all
+            raise TypeError("it is wrapped in an object with the key 'schema'")
         return json.dumps(parsed, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{field} is no JSON schema: {error}.", field) from error

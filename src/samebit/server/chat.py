@@ -50,7 +50,7 @@ class ChatReply(Reply):
             params,
             add_special_tokens=body.add_special_tokens,
             cap=cap,
-            demands=Demands(body.structure(), tools, is_parsed=True, continued=continued),
+            demands=Demands(body.structure(), tools, continued),
         )
         self._messages = [Message(self._requests[0], body, tools) for _ in range(body.n)]
 

@@ -58,7 +58,8 @@ def _invalid_body(problem: Mapping[str, Any], path: Sequence[int | str]) -> Fail
     field = str(path[0])
     if problem["type"] == "missing":
         return Failure(400, f"The field {'.'.join(map(str, path))!r} is required.", field)
-    expected = _ALTERNATIVES.get(field) or problem["msg"].removeprefix("Input ")
+    is_branch = len(path) > 1 and field in _ALTERNATIVES
+    expected = _ALTERNATIVES[field] if is_branch else problem["msg"].removeprefix("Input ")
     return Failure(400, f"Invalid {field}: {brief(problem['input'])} {expected}.", field)
 
 

@@ -46,6 +46,15 @@ def check_repeats(field: str, items: int) -> None:
         )
 
 
+def check_whole_reply(logprobs: int) -> None:
+    if logprobs > MAX_REPEATED_ITEMS:
+        raise InvalidRequestError(
+            f"The reply could hold {logprobs} logprobs, and the limit is {MAX_REPEATED_ITEMS}. "
+            "Lower max_tokens or n, or stream it.",
+            "logprobs",
+        )
+
+
 class Capacity:
     """Counts the sequences that the server has taken on. For the event loop's thread."""
 

@@ -72,7 +72,8 @@ class Message:
         parser, tools = self._parser, self._tools
         if choice.finish_reason != "stop" or not tools:
             return choice.finish_reason
-        if parser.is_cut_off or (tools.forced and not parser.calls):
+        is_cut_off = parser.cut_off is not None and (tools.parallel or parser.cut_off == 0)
+        if is_cut_off or (tools.forced and not parser.calls):
             return "length"
         return "tool_calls" if parser.calls and not self._is_named else "stop"
 

@@ -1,5 +1,6 @@
 """What the two endpoints share: running the requests, and the envelope around their choices."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ from samebit.errors import InvalidRequestError
 from samebit.inputs.embeddings import decode_payload
 from samebit.sampling.params import SamplingParams
 from samebit.server.catalog import Served
-from samebit.server.limits import check_repeats
+from samebit.server.limits import check_repeats, check_whole_reply
 from samebit.server.schemas import GenerationBody
 
 Json: TypeAlias = dict[str, Any]
@@ -51,12 +52,16 @@ class Reply:
         self._completion_tokens = 0
 
     async def whole(self) -> Json:
+        async with aclosing(self._outputs()) as stream:
+            outputs = [item async for item in stream]
+        return await asyncio.to_thread(self._assemble, outputs)
+
+    def _assemble(self, outputs: list[tuple[int, RequestOutput]]) -> Json:
         reply: Json = {}
         choices: list[Json] = []
-        async with aclosing(self._outputs()) as outputs:
-            async for index, output in outputs:
-                choices += (self._choice(index, output, choice) for choice in output.outputs)
-                reply |= self._prompt_fields(output)
+        for index, output in outputs:
+            choices += (self._choice(index, output, choice) for choice in output.outputs)
+            reply |= self._prompt_fields(output)
         choices.sort(key=lambda choice: choice["index"])
         return self._envelope(self.whole_object, choices) | reply | {"usage": self._usage()}
 
@@ -120,6 +125,9 @@ class Reply:
                     cap,
                 )
             self._requests.append(request)
+        if not self.streamed and params.logprobs is not None:
+            tokens = params.n * sum(request.max_tokens for request in self._requests)
+            check_whole_reply(tokens * (1 + params.logprobs))
         seeds = {request.seed for request in self._requests}
         self._seed = seeds.pop() if len(seeds) == 1 else None
 

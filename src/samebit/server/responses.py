@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from samebit.errors import SamebitError
 from samebit.server.errors import failure_of
-from samebit.server.reply import Reply
+from samebit.server.reply import Json, Reply
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,8 @@ class ReplyResponse(Response):
         if reply.streamed:
             await self._stream(reply, send)
         else:
-            await json_response(await reply.whole())(scope, receive, send)
+            text = await asyncio.to_thread(_encode_whole, await reply.whole())
+            await Response(text, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, reply: Reply, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -91,6 +92,12 @@ class ReplyResponse(Response):
         self._sending_since = time.monotonic()
         await send({"type": "http.response.body", "body": body, "more_body": more})
         self._sending_since = None
+
+
+def _encode_whole(reply: Json) -> str:
+    """A choice at a time, because the encoder holds the GIL."""
+    choices = ",".join(map(_encode, reply.pop("choices")))
+    return f'{_encode(reply).removesuffix("}")},"choices":[{choices}]}}'
 
 
 def _event(chunk: object) -> bytes:

@@ -115,6 +115,8 @@ class GenerationBody(Body):
         "use_beam_search": (False,),
         "length_penalty": (1,),
         "bad_words": ([],),
+        "logits_processors": ([],),
+        "vllm_xargs": ({},),
         "priority": (0,),
         "spaces_between_special_tokens": (True, False),  # in vLLM too, only for slow tokenizers
     }
@@ -187,6 +189,8 @@ class GenerationBody(Body):
         names = SamplingParams.__dataclass_fields__.keys() & GenerationBody.model_fields.keys()
         names -= {"structured_outputs"}  # `structure` has it, with its other spellings
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        if self.stop == "":
+            del given["stop"]
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**{**defaults, **given, **resolved}, output_kind=kind)
 
@@ -256,6 +260,8 @@ class ChatBody(GenerationBody, TemplateBody):
         "echo": (False,),
         "include_reasoning": (True,),
         "functions": ([],),
+        "documents": ([],),
+        "mm_processor_kwargs": ({},),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "store": (False,),

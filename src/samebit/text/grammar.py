@@ -1,5 +1,6 @@
 """Grammars, compiled by llguidance, and the token masks that they give."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from samebit.text.tokenizer import Tokenizer
 MAX_GRAMMAR_CHARACTERS = 2**20
 _CACHED_GRAMMARS = 32
 _LIMITS = LLParserLimits(verbose_errors=False)
+_ADVICE_WE_REFUSE = re.compile(r"Enable 'coerce_one_of'[^\n]*")
 _STACK_BYTES, _STACK_BYTES_A_CHARACTER = 2**23, 2**12  # addresses, which cost nothing until used
 _stack_size_lock = threading.Lock()
 
@@ -108,12 +110,12 @@ class GrammarCompiler:
             token_id if token_id is not None and self.index().is_special_token(token_id) else None
         )
 
-    def compile(self, field: str, write: Callable[[], str]) -> Grammar:
+    def compile(self, field: str, write: Callable[[], str], subject: str | None = None) -> Grammar:
         """`write` gives the grammar in llguidance's format. It may raise `ValueError`."""
         try:
             return Grammar(self._compiled(write()), self._eos_token_ids)
         except ValueError as error:
-            message = f"{field} does not compile: {brief(str(error), 400)}"
+            message = f"{subject or field} does not compile: {brief(str(error), 400)}"
             raise InvalidRequestError(message, field) from error
 
     def _compile(self, source: str) -> _State:
@@ -143,4 +145,4 @@ def _with_stack(size: int, work: Callable[[], _State]) -> _State:
 
 def _error_of(matcher: LLMatcher) -> str:
     message = matcher.get_error().removesuffix("<non-verbose/>").partition("<backtrace>")[0]
-    return " ".join(message.split())
+    return " ".join(_ADVICE_WE_REFUSE.sub("", message).split())

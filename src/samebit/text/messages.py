@@ -15,7 +15,8 @@ _FIELDS = {
     "tool_calls": list | tuple,
 }
 # The client's own readings of a reply, which it sends back beside what they were read from.
-_DERIVED = ("parsed", "parsed_arguments", "index")
+_DERIVED = ("parsed", "parsed_arguments", "index", "provider_specific_fields", "annotations")
+_CACHE_HINT = "cache_control"  # every prefix is cached without it
 
 # Given where a `prompt_embeds` part is and its data, returns the text that stands for it.
 Embed = Callable[[str, Any], str]
@@ -32,7 +33,12 @@ def only_fields(value: object, where: str, kinds: Mapping[str, Any]) -> dict[str
     if not isinstance(value, Mapping):
         raise refusal(where, "an object", value)
     # Clients send a reply back as they got it, with its nulls and empty lists.
-    given = {k: v for k, v in value.items() if v is not None and v != [] and k not in _DERIVED}
+    given = {
+        name: field
+        for name, field in value.items()
+        if name not in (*_DERIVED, _CACHE_HINT)
+        and field not in ((None, []) if name in kinds else (None, [], ""))
+    }
     for name, field in given.items():
         if name not in kinds:
             message = f"{where} has the unsupported field {brief(name)}."
@@ -53,7 +59,7 @@ def _clean(message: Any, where: str, embed: Embed | None) -> dict[str, Any]:
         if role != "assistant":
             raise refusal(f"{where}.role", "assistant where there are tool_calls", role)
         given["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
-    content = given.get("content", "" if role == "assistant" else message.get("content"))
+    content = given.get("content", "" if role in ("assistant", "tool") else message.get("content"))
     return given | {"role": _ROLES[role], "content": _text_of(content, f"{where}.content", embed)}
 
 
@@ -89,9 +95,8 @@ def _text_of_part(part: object, where: str, embed: Embed | None) -> str:
         raise refusal(where, "a text part", part)
     if (kind := part.get("type")) != "text" and not (embed and kind == "prompt_embeds"):
         raise refusal(f"{where}.type", "text or prompt_embeds", kind)
-    fields = ("type", "text" if kind == "text" else "data")
-    if extra := [name for name in part if name not in fields and part[name] is not None]:
-        raise InvalidRequestError(f"{where} has the unsupported field {brief(extra[0])}.", where)
+    payload = "text" if kind == "text" else "data"
+    only_fields({**part, payload: None}, where, {"type": str, "id": str, payload: object})
     if embed and kind == "prompt_embeds":
         return embed(f"{where}.data", part.get("data"))
     if not isinstance(text := part.get("text"), str):

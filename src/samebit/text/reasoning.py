@@ -12,13 +12,20 @@ class Thinking(enum.Enum):
     OVER = enum.auto()
 
 
-def thinking_after(parser: str | None, prompt_tail: str, continued: str = "") -> Thinking:
-    """A template may open or close the reasoning itself. `continued` is a reply's given start."""
+def thinking_after(parser: str | None, prompt_tail: str, continued: str | None) -> Thinking:
+    """A template may open or close the reasoning itself.
+
+    `continued` is the given start of a chat's reply, if any. It is None for a plain prompt, whose
+    output reasons only if the prompt leaves that open.
+    """
     if parser is None or prompt_tail.rstrip().endswith(THINK_END):
         return Thinking.OVER
-    if prompt_tail.rstrip().endswith(THINK) or continued.rfind(THINK) > continued.rfind(THINK_END):
+    if prompt_tail.rstrip().endswith(THINK):
         return Thinking.UNDER_WAY
-    if continued:
+    if continued is None:
         return Thinking.OVER
+    if continued:
+        is_open = continued.rfind(THINK) > continued.rfind(THINK_END)
+        return Thinking.UNDER_WAY if is_open else Thinking.OVER
     # DeepSeek-R1 always reasons, and often leaves out the opening marker.
     return Thinking.UNDER_WAY if parser == "deepseek_r1" else Thinking.MAY_BEGIN

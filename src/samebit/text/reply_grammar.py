@@ -9,14 +9,18 @@ from llguidance import grammar_from
 
 from samebit.sampling.structured import ANY_OBJECT, Structure
 from samebit.text.reasoning import THINK, THINK_END, Thinking
+from samebit.text.schemas import enforceable
 from samebit.text.tools import Function, ToolUse
 
 # Enough for any indentation. Without a bound, a small model can fill its answer with white space.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,32}"}
 MAX_RULES = 2048  # compiling a chain of them takes time as its square
 _RULE = re.compile(r"^[ \t]*[\w?!][^\n:]*:", re.MULTILINE)
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+_BEFORE_ALTERNATIVE = re.compile(r"^([^#\n]*)\n(?=[ \t]*\|)", re.MULTILINE)
 _ANY = "(?s:.*)"
 _SPACE = r"/[ \n]{1,2}/?"
+_BREAK = r"/\n{1,2}/?"
 
 
 def reply_grammar(
@@ -35,7 +39,7 @@ def reply_grammar(
         answers += writer.text_or_calls(tools)
     opening = ""
     if thinking is not Thinking.OVER:
-        opening = f"{writer.text_through(THINK_END)} {_SPACE}"
+        opening = f"{writer.text_through(THINK_END)} {_BREAK}"
     if thinking is Thinking.MAY_BEGIN:
         opening = f"({writer.marker(THINK)} {opening})?"
     elif thinking is Thinking.UNDER_WAY and special_id(THINK) is not None:
@@ -49,14 +53,25 @@ def _grammar_of(structure: Structure) -> dict[str, Any]:
     if structure.kind == "choice":  # as one terminal: the parser holds only 2,000 alternatives
         choices = " | ".join(map(json.dumps, json.loads(structure.text)))
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
-    if structure.kind == "grammar" and (rules := len(_RULE.findall(structure.text))) > MAX_RULES:
+    if structure.kind == "regex":
+        source = grammar_from("regex", structure.text)
+    elif (rules := len(_RULE.findall(structure.text))) > MAX_RULES:
         raise ValueError(f"it has {rules} rules, over {MAX_RULES}")
-    source = grammar_from(structure.kind, structure.text)
+    elif _GBNF_RULE.search(structure.text):
+        source = grammar_from("gbnf", _BEFORE_ALTERNATIVE.sub(r"\1 ", structure.text))
+    else:
+        source = grammar_from("lark", structure.text)
     return json.loads(source)["grammars"][0] if source.startswith("{") else {"lark_grammar": source}
 
 
 def _json_grammar(text: str) -> dict[str, Any]:
-    return {"json_schema": {"x-guidance": _JSON_OPTIONS, **json.loads(text)}}
+    return {"json_schema": {"x-guidance": _JSON_OPTIONS, **_schema(text)}}
+
+
+def _schema(text: str) -> dict[str, Any]:
+    if not isinstance(schema := enforceable(json.loads(text)), dict):
+        raise ValueError("nothing fits its schema")
+    return schema
 
 
 class _Writer:

@@ -9,6 +9,7 @@ from samebit.text.scanner import Scanner, Waiting
 from samebit.text.tools import ToolUse
 
 _JSON_NAME = re.compile(r'[^"\\]*')
+_LINE_BREAKS = re.compile(r"[\r\n]*")
 _BARE_NAME = re.compile(r"[\w.-]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _LLAMA_TAG, _MISTRAL_TAG = "<|python_tag|>", "[ARGS]"  # special tokens, so usually not in the text
@@ -35,7 +36,8 @@ class ReplyParser:
 
     def __init__(self, thinking: Thinking, tools: ToolUse | None) -> None:
         self.calls = 0
-        self.is_cut_off = False  # inside a call's arguments
+        self.cut_off: int | None = None  # the place of the call inside which the text ended
+        self._has_content = False
         self._tools = tools
         self._scanner = Scanner()
         self._piece = MessagePiece()
@@ -56,7 +58,7 @@ class ReplyParser:
         ):
             yield from scanner.skip_space()
             yield from scanner.through(THINK_END, self._reasoning)
-            yield from scanner.skip_space()
+            yield from scanner.run(_LINE_BREAKS)
         if self._tools and (marker := self._tools.format.marker):
             while (start := (yield from scanner.through(marker, self._content))) is not None:
                 yield from self._calls(self._tools, start)
@@ -76,7 +78,10 @@ class ReplyParser:
                 if listed:
                     yield from scanner.take("]")
                 yield from scanner.take(tools.format.closer)
+                end = scanner.at
                 yield from scanner.skip_space()
+                if self._has_content and (yield from scanner.peek()):
+                    scanner.at = end  # it keeps the text before and after the calls apart
                 return
         self._content(scanner.since(start))
 
@@ -84,6 +89,8 @@ class ReplyParser:
         scanner = self._scanner
         yield from scanner.skip_space()
         start = scanner.at
+        if not (yield from scanner.peek()) and tools.format.marker:
+            self.cut_off = self.calls
         if (yield from scanner.peek()) != "{":
             return tools.format.listed and (yield from self._name_first_call())
         if (name := (yield from self._header())) and _may_be_called(tools, name):
@@ -92,7 +99,10 @@ class ReplyParser:
                 yield from scanner.brackets(lambda _: None, depth=1)
             return True
         scanner.at = start
-        yield from scanner.brackets(lambda _: None)
+        if not (yield from scanner.brackets(lambda _: None)) and (
+            tools.format.marker or self.calls
+        ):
+            self.cut_off = self.calls
         if not (call := _whole_call(scanner.since(start), tools)):
             return False
         self._begin(call[0])
@@ -114,14 +124,17 @@ class ReplyParser:
         """Newer Mistral models write `f[ARGS]{...}`."""
         name = yield from self._scanner.run(_BARE_NAME)
         yield from self._scanner.take(_MISTRAL_TAG)
-        if not name or (yield from self._scanner.peek()) != "{":
+        if not (following := (yield from self._scanner.peek())):
+            self.cut_off = self.calls
+        if not name or following != "{":
             return False
         yield from self._arguments(name)
         return True
 
     def _arguments(self, name: str) -> Waiting[None]:
         self._begin(name)
-        self.is_cut_off = not (yield from self._scanner.brackets(self._argument_text))
+        if not (yield from self._scanner.brackets(self._argument_text)):
+            self.cut_off = self.calls - 1
 
     def _begin(self, name: str) -> None:
         self._piece.calls[self.calls] = CallPiece(name)
@@ -134,6 +147,7 @@ class ReplyParser:
         self._piece.reasoning += text
 
     def _content(self, text: str) -> None:
+        self._has_content |= bool(text)
         self._piece.content += text
 
 
