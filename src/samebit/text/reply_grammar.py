@@ -60,7 +60,7 @@ def _grammar_of(structure: Structure) -> dict[str, Any]:
     elif _GBNF_RULE.search(structure.text):
         source = grammar_from("gbnf", _BEFORE_ALTERNATIVE.sub(r"\1 ", structure.text))
     else:
-        source = grammar_from("lark", structure.text)
+        return {"lark_grammar": structure.text}
     return json.loads(source)["grammars"][0] if source.startswith("{") else {"lark_grammar": source}
 
 
