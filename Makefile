@@ -3,6 +3,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 NATIVE := $(shell find csrc -type f)
 EXTRA_TESTS := reference or clients or emulated or examples or packaging
 
@@ -17,10 +18,10 @@ chat: .venv/.samebit
 	$(BIN)/samebit chat $(MODEL) $(ARGS)
 
 test: .venv/.samebit .venv/.group-test
-	$(BIN)/pytest -q -m "not ($(EXTRA_TESTS))" $(ARGS)
+	$(PYTEST) -m "not ($(EXTRA_TESTS))" $(ARGS)
 
 test-extras: .venv/.samebit .venv/.group-test .venv/.group-extras
-	$(BIN)/pytest -q -m "$(EXTRA_TESTS)" $(ARGS)
+	$(PYTEST) -m "$(EXTRA_TESTS)" $(ARGS)
 
 lint: .venv/.samebit .venv/.group-lint
 	$(BIN)/ruff check .
