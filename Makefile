@@ -3,7 +3,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 NATIVE := $(shell find csrc -type f)
 EXTRA_TESTS := reference or clients or emulated or examples or packaging
 
@@ -18,10 +18,10 @@ chat: .venv/.samebit
 	$(BIN)/samebit chat $(MODEL) $(ARGS)
 
 test: .venv/.samebit .venv/.group-test
-	$(PYTEST) -m "not ($(EXTRA_TESTS))" $(ARGS)
+	$(PYTEST) --dist worksteal -m "not ($(EXTRA_TESTS))" $(ARGS)
 
 test-extras: .venv/.samebit .venv/.group-test .venv/.group-extras
-	$(PYTEST) -m "$(EXTRA_TESTS)" $(ARGS)
+	$(PYTEST) --dist loadgroup -m "$(EXTRA_TESTS)" $(ARGS)
 
 lint: .venv/.samebit .venv/.group-lint
 	$(BIN)/ruff check .

@@ -1,8 +1,8 @@
 """One stream with each drafter against the same stream without.
 
 The two take steps in turn, so that a noisy neighbour slows both. They share one copy of the
-weights, because in a virtual machine two copies can be read at speeds a fifth apart. Times are of
-whole requests from a cold cache. It borrows from the tests, and needs their packages.
+weights, because in a virtual machine two copies can be read at speeds a fifth apart. Requests start
+from a cold cache. It borrows from the tests, and needs their packages.
 
 Usage: python -m benchmarks.speculation [MODEL]
 """
@@ -52,11 +52,8 @@ class Stream(Stepped):
         super().__init__(model, speculative_model=drafter)
 
     def without_drafts(self) -> "Stream":
-        plain, runner, keeps_hidden = (
-            copy.copy(self),
-            self.engine.runner,
-            self.engine.runner.keeps_hidden,
-        )
+        plain, runner = copy.copy(self), self.engine.runner
+        keeps_hidden = runner.keeps_hidden
         tables = BlockTables(blocks=200, block_size=runner.shape.block_size, caching=False)
         tables.pool.acquire((), 100)  # those that the other stream uses
         plain.engine = Engine(
@@ -66,7 +63,7 @@ class Stream(Stepped):
         return plain
 
     def start(self, text: str) -> None:
-        self.tokens, self.seconds = [], 0.0
+        self.tokens, self.seconds = [], [0.0, 0.0]  # to the first token, and after it
         self.engine.reset_prefix_cache()
         template = self.admission.model.chat_template()
         self.add(template.render([{"role": "user", "content": text}]), GREEDY)
@@ -79,12 +76,17 @@ def compare(label: str, drafted: Stream, texts: list[str]) -> None:
         drafted.start(text)
         while busy := [stream for stream in (plain, drafted) if stream.busy]:
             behind = min(busy, key=lambda stream: len(stream.tokens))
-            behind.seconds += behind.step()
+            phase = bool(behind.tokens)
+            behind.seconds[phase] += behind.step()
         assert plain.tokens == drafted.tokens
         times.append((plain.seconds, drafted.seconds))
-    slow, fast = map(sum, zip(*times, strict=True))
-    each = " ".join(f"{a / b:.2f}" for a, b in times)
-    print(f"{label:36}{slow / fast:5.2f}x  ({each})", flush=True)
+    print(f"{label:32}", end="")
+    for name, first in (("whole", 0), ("after the first token", 1)):
+        pairs = [(sum(slow[first:]), sum(fast[first:])) for slow, fast in times]
+        slow, fast = map(sum, zip(*pairs, strict=True))
+        each = " ".join(f"{a / b:.2f}" for a, b in pairs)
+        print(f"  {name} {slow / fast:.2f}x ({each})", end="")
+    print(flush=True)
 
 
 def main(model: str = LARGE) -> None:

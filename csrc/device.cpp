@@ -51,7 +51,9 @@ std::vector<KernelSet> find_supported() {
   sets.push_back(neon::kKernels);
 #endif
   sets.push_back(portable::kKernels);
+#if defined(__x86_64__)
   sets.push_back(portable16::kKernels);
+#endif
   return sets;
 }
 

@@ -32,6 +32,7 @@ def arm_python():
     return folder / "python"
 
 
+@pytest.mark.xdist_group("arm64")  # one worker, for one build
 @pytest.mark.parametrize(
     ("cpu", "kernels", "families"),
     [("neoverse-n1", "neondot", list(PINNED)), ("cortex-a72", "neon", ["llama"])],
