@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from samebit.cli import api_flags
+from samebit.cli.api_flags import with_api_flags
 from samebit.cli.engine_flags import with_engine_flags
 from samebit.cli.logs import log_to_stderr
 from samebit.engine.args import EngineArgs
@@ -21,8 +21,10 @@ _STANDARD = Path("-")
 
 
 @with_engine_flags
+@with_api_flags
 def run_batch(
     args: EngineArgs,
+    options: ApiOptions,
     input_file: Annotated[
         Path, typer.Option("--input-file", "-i", help="Requests, in OpenAI's batch format.")
     ],
@@ -30,21 +32,11 @@ def run_batch(
         Path,
         typer.Option("--output-file", "-o", help="Results. If it has some, the run goes on there."),
     ],
-    served_model_name: api_flags.ServedModelName = None,
-    lora_modules: api_flags.LoraModules = None,
-    enable_auto_tool_choice: api_flags.EnableAutoToolChoice = False,
-    tool_call_parser: api_flags.ToolCallParser = None,
 ) -> None:
     """Answer a file of requests, without a server."""
     from samebit.batch.job import open_job  # the other commands need not wait for FastAPI to load
 
     log_to_stderr(logging.INFO)
-    options = ApiOptions(
-        model_names=served_model_name or (),
-        lora_modules=lora_modules or (),
-        enable_auto_tool_choice=enable_auto_tool_choice,
-        tool_call_parser=tool_call_parser,
-    )
     console = Console(stderr=True)
     args.disable_log_requests = True
     args.disable_log_stats |= console.is_terminal  # the bar says as much

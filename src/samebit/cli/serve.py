@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from samebit.cli import api_flags
+from samebit.cli.api_flags import with_api_flags
 from samebit.cli.engine_flags import with_engine_flags
 from samebit.cli.logs import log_to_stderr
 from samebit.engine.args import EngineArgs
@@ -19,16 +19,14 @@ _DEFAULT = HttpOptions()
 
 
 @with_engine_flags
+@with_api_flags
 def serve(
     args: EngineArgs,
+    api_options: ApiOptions,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = _DEFAULT.host,
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="0 takes a free one.")
     ] = _DEFAULT.port,
-    served_model_name: api_flags.ServedModelName = None,
-    lora_modules: api_flags.LoraModules = None,
-    enable_auto_tool_choice: api_flags.EnableAutoToolChoice = False,
-    tool_call_parser: api_flags.ToolCallParser = None,
     api_key: Annotated[
         list[str] | None,
         typer.Option(help="One or more keys, of which a request needs one. Default: VLLM_API_KEY."),
@@ -60,12 +58,6 @@ def serve(
     from samebit.server import listener  # the other commands need not wait for FastAPI to load
 
     log_to_stderr(logging.INFO)
-    api_options = ApiOptions(
-        model_names=served_model_name or (),
-        lora_modules=lora_modules or (),
-        enable_auto_tool_choice=enable_auto_tool_choice,
-        tool_call_parser=tool_call_parser,
-    )
     from_environment = os.environ.get("VLLM_API_KEY")
     options = HttpOptions(
         host=host,
