@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 NATIVE := $(shell find csrc -type f)
-EXTRA_TESTS := reference or clients or emulated or examples or packaging
+EXTRA_TESTS := reference or clients or browser or emulated or examples or packaging
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 

@@ -188,3 +188,10 @@ def test_an_output_in_format_1_is_taken_up(batch):
     batch.write([entry("a"), "bad", entry("b")])
     assert batch.run("--seed", "1") == 0 and batch.target.read_text().startswith(stored)
     assert [row["custom_id"] for row in batch.rows()] == ["a", None, "b"]
+
+
+@pytest.mark.parametrize("flags", [(), ("--enable-log-requests",)])
+def test_requests_are_logged_only_on_request(batch, caplog, flags):
+    batch.write([entry("a")])
+    assert batch.run(*flags) == 0
+    assert ("prompt tokens" in caplog.text) == bool(flags) and "changes nothing" not in caplog.text

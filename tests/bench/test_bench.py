@@ -3,9 +3,7 @@
 import json
 import re
 import socket
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +13,7 @@ from samebit.bench.rounds import Limits, Measurements, Plan
 from samebit.bench.summary import summarize
 from samebit.bench.workloads import Workload
 from samebit.cli.main import run
+from tests.support import mocks
 from tests.support.servers import metrics, server_thread
 
 SMALL = "streams=3,shared=32,input=5,output=4"
@@ -31,34 +30,7 @@ def honest(body):
     return 200, f": hello\n\n{tokens}{event(usage=usage)}data: [DONE]\n\n"
 
 
-@contextmanager
-def mock_server(answer=honest, models='{"data": [{"id": "[red]mock"}]}', log=None):
-    seen = [] if log is None else log
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.reply(200, models)
-
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-            seen.append((url, self.headers["authorization"], body))
-            self.reply(*answer(body))
-
-        def reply(self, status, text):
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield url
-        finally:
-            server.shutdown()
+mock_server = partial(mocks.mock_server, answer=honest)
 
 
 def test_it_reports_on_a_real_server_beside_another(tiny, tmp_path, capsys):

@@ -6,6 +6,7 @@ import pytest
 
 from samebit import LLM, InvalidRequestError, LoRARequest, SamplingParams
 from samebit.inputs.embeddings import decode_payload
+from samebit.inputs.torch_file import write_torch_tensor
 from tests.support.answers import answer, token_ids
 from tests.support.transformers import mean_difference, reference_logprobs
 
@@ -68,6 +69,14 @@ def test_what_torch_saves_is_read_without_it(dtype, protocol):
     for tensor in (whole, whole[7:200:3, 2:], whole.T, whole[None], torch.nn.Parameter(whole)):
         payload = saved(tensor, pickle_protocol=protocol)
         assert np.array_equal(decode_payload("x", payload), tensor.detach().double().numpy())
+
+
+def test_torch_reads_what_is_written_without_it():
+    import torch
+
+    rows = np.random.default_rng(0).normal(size=(65, 300)).astype(np.float32)
+    loaded = torch.load(io.BytesIO(write_torch_tensor(rows)), weights_only=True)
+    assert loaded.shape == rows.shape and loaded.numpy().tobytes() == rows.tobytes()
 
 
 def test_what_is_not_one_float_tensor_is_refused():

@@ -23,7 +23,7 @@ def test_every_read_finds_what_it_should_and_no_block_leaks():
             error.add_note(f"Replay with Simulation({seed}).run()")
             raise
     events = ["abort while running", "abort while waiting", "reset", "fault", "failed draft"]
-    events += ["stop", "length", *vars(SchedulerCounts())]
+    events += ["stop", "length", "abort", *vars(SchedulerCounts())]
     assert all(seen[event] > SEEDS / 10 for event in events), seen
 
 

@@ -125,9 +125,20 @@ class Simulation:
             scored=draw.random() < 0.2,
             stops=stops,
         )
+        if len(tokens) > len(prompt) and self.chance(0.2):
+            self.claim(sequence, tokens)
         self.stems.append(tokens)  # a later prompt may continue this one, as a chat does
         self.clients[number] = Client(sequence, tokens, states(salt, tokens))
         self.scheduler.add(sequence)
+
+    def claim(self, sequence, tokens):
+        """Its output is said to be known. If that is wrong, it ends where that shows."""
+        claim, start = tokens[sequence.prompt.end :], sequence.prompt.end
+        if self.chance(0.5):
+            wrong = self.random.randrange(len(claim))
+            claim[wrong] = (claim[wrong] + 1) % TOKENS
+            del tokens[start + wrong + 1 :]
+        sequence.claim = tuple(claim)
 
     def meddle(self):
         if self.clients and self.random.random() < 0.04:

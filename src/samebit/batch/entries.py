@@ -5,7 +5,9 @@ import io
 import json
 import re
 from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 from samebit.errors import ConfigError
@@ -49,6 +51,20 @@ class _Collector:
             yield Entry(
                 self.start, text if len(text) > MAX_ENTRY_CHARACTERS else text.rstrip(_BLANK)
             )
+
+
+@contextmanager
+def open_entries(path: Path) -> Iterator[Iterator[Entry]]:
+    with path.open("rb") as file, closing(read_entries(file)) as entries:
+        yield entries
+
+
+def count_entries(path: Path) -> int | None:
+    """Unknown for a pipe."""
+    if not path.is_file():
+        return None
+    with open_entries(path) as entries:
+        return sum(1 for _ in entries)
 
 
 def read_entries(file: io.BufferedReader) -> Generator[Entry]:

@@ -27,7 +27,7 @@ class _Request(Body):
 def identity(entry: Entry) -> str:
     """Of what it says, however that is spaced or escaped."""
     try:
-        text = json.dumps(_parsed(entry))
+        text = json.dumps(parsed(entry))
     except InvalidRequestError:
         text = ascii(entry.text)
     return f"batch_req_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
@@ -35,10 +35,24 @@ def identity(entry: Entry) -> str:
 
 def body_of(entry: Entry) -> Json | None:
     try:
-        body = _parsed(entry).get("body")
+        body = parsed(entry).get("body")
     except InvalidRequestError:
         return None
     return body if isinstance(body, dict) else None
+
+
+def settings_of(api: Api) -> Json:
+    """All that decides a row, beside its entry."""
+    args, cards = api.engine.args, api.catalog.cards()
+    return {
+        "system_fingerprint": api.engine.model.fingerprint,
+        "seed": args.seed,
+        "tool_call_parser": api.options.tool_call_parser,
+        "reasoning_parser": args.reasoning_parser,
+        "enable_auto_tool_choice": api.options.enable_auto_tool_choice,
+        "max_model_len": args.max_model_len,
+        "adapters": {card["id"]: card["system_fingerprint"] for card in cards if card["parent"]},
+    }
 
 
 async def answer(api: Api, entry: Entry, settings: Json) -> Json:
@@ -46,7 +60,7 @@ async def answer(api: Api, entry: Entry, settings: Json) -> Json:
     record = {"version": FORMAT_VERSION, "line": entry.line, "settings": settings, "request": None}
     row: Json = {"id": identity(entry), "custom_id": None, "response": None, "error": None}
     try:
-        given = _parsed(entry)
+        given = parsed(entry)
         if isinstance(given.get("custom_id"), str | int):
             row["custom_id"] = given["custom_id"]
         request = _Request.model_validate(given)
@@ -66,7 +80,7 @@ async def answer(api: Api, entry: Entry, settings: Json) -> Json:
     return row | {"samebit": record}
 
 
-def _parsed(entry: Entry) -> Json:
+def parsed(entry: Entry) -> Json:
     if len(entry.text) > MAX_ENTRY_CHARACTERS:
         raise InvalidRequestError(f"The entry has more than {MAX_ENTRY_CHARACTERS} characters.")
     try:

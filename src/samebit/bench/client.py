@@ -1,17 +1,18 @@
 """Talks to one server, and times what comes back."""
 
-import json
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from ipaddress import ip_address
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import httpx
 
 from samebit.errors import RemoteError, brief
+from samebit.remote.failures import blaming
+from samebit.remote.streams import events_in
 
 _TIMEOUT = httpx.Timeout(1800, connect=10)  # a slow server may be silent for a whole prefill
 
@@ -33,8 +34,7 @@ class Server:
 
     @classmethod
     def connect(cls, url: str, http: httpx.Client, model: str | None) -> Self:
-        url = url.rstrip("/").removesuffix("/v1")
-        with _blaming(url):
+        with blaming(url):
             response = http.get(f"{url}/v1/models", timeout=_TIMEOUT)
             _require_success(url, response)
             cards = {card["id"]: card for card in response.json()["data"]}
@@ -67,7 +67,7 @@ class Server:
             threading.Thread(target=self._receive, args=(request, gate, reply), daemon=True).start()
         start = time.perf_counter()
         gate.wait()
-        with _blaming(self.url):
+        with blaming(self.url):
             for reply in wait(replies, return_when=FIRST_EXCEPTION).done:
                 reply.result()
             return [
@@ -118,9 +118,8 @@ def _events(pieces: _Pieces) -> Iterator[tuple[float, dict[str, Any]]]:
     pending = b""
     for seconds, piece in pieces:
         *lines, pending = (pending + piece).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                yield seconds, json.loads(data)
+        for event in events_in(lines):
+            yield seconds, event
 
 
 def _require_success(url: str, response: httpx.Response) -> None:
@@ -130,14 +129,3 @@ def _require_success(url: str, response: httpx.Response) -> None:
             f"{url} answered {response.url.path} with {response.status_code}: "
             f"{brief(response.text, 300)}"
         )
-
-
-@contextmanager
-def _blaming(url: str) -> Iterator[None]:
-    try:
-        yield
-    except (httpx.HTTPError, httpx.InvalidURL, OverflowError) as error:
-        cause = str(error) or type(error).__name__
-        raise RemoteError(f"Cannot talk to {brief(url)}: {cause}") from error
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise RemoteError(f"{url} does not answer as an OpenAI-compatible server.") from error

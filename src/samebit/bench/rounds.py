@@ -14,6 +14,7 @@ from samebit.backends.cpu.peaks import Peaks
 from samebit.bench.client import Server, StreamTimes
 from samebit.bench.workloads import Workload
 from samebit.errors import ConfigError, brief
+from samebit.remote.addresses import check_model_name, key_headers, root_url
 
 # Ordinary text tokens in every vocabulary in use: special ones lie below or above.
 DEFAULT_TOKEN_IDS = range(1000, 30000)
@@ -48,11 +49,12 @@ class Measurements:
 
 def measure(plan: Plan, on_turn: Callable[[], None] = lambda: None) -> Measurements:
     """In a round all servers get the same requests, and they take turns to go first."""
-    headers = {"authorization": f"Bearer {plan.api_key}"} if plan.api_key else {}
+    headers, urls = key_headers(plan.api_key), [root_url(url) for url in plan.urls]
+    check_model_name(plan.model)
     # A new connection for each request: a server may drop an idle one just as it is reused.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     with httpx.Client(headers=headers, limits=limits, trust_env=False) as http:
-        servers = [Server.connect(url, http, plan.model) for url in plan.urls]
+        servers = [Server.connect(url, http, plan.model) for url in urls]
         _check_room(plan, servers)
         rng, token_ids = random.Random(), _token_ids(plan, servers)
         peaks = Peaks() if plan.measures_machine and any(s.is_local for s in servers) else None

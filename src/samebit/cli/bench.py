@@ -1,6 +1,5 @@
 """`samebit bench`."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +11,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from samebit.bench.workloads import DEFAULT_NAMES, NAMED, parse_workload
-from samebit.errors import ConfigError, brief
+from samebit.cli.files import blaming_files, check_output
+from samebit.errors import brief
 
 if TYPE_CHECKING:
     from samebit.bench.summary import Report, Result
@@ -47,25 +47,16 @@ def bench(
     from samebit.bench.summary import summarize
 
     workloads = {text: parse_workload(text) for text in workload or DEFAULT_NAMES}
-    if api_key and not re.fullmatch(r"[!-~]+", api_key):
-        raise ConfigError("--api-key must be printable ASCII, without spaces.")
-    if any("@" in url for url in urls):
-        raise ConfigError("A URL goes into the report, so it may hold no password. Use --api-key.")
-    if model and not model.isprintable():
-        raise ConfigError(f"--model {brief(model)} is not a name.")
-    if json and (json.is_dir() or not json.absolute().parent.is_dir()):
-        raise ConfigError(f"--json {brief(str(json))} is not a place for a file.")
+    check_output("--json", json)
     plan = Plan(urls, workloads, rounds, model, api_key, vocab_size, peaks)
     # No refresh thread: it would take time from the servers.
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
         task = progress.add_task("Measuring", total=rounds * len(workloads) * len(urls))
         report = summarize(measure(plan, lambda: progress.update(task, advance=1, refresh=True)))
     _show(report, len(urls))
-    try:
-        if json:
+    if json:
+        with blaming_files(json):
             json.write_text(report.model_dump_json(indent=2) + "\n")
-    except OSError as error:
-        raise ConfigError(f"Cannot write --json {brief(str(json))}: {error.strerror}.") from error
 
 
 def _show(report: "Report", servers: int) -> None:

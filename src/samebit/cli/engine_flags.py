@@ -40,14 +40,14 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         given = {setting.name: _value(setting, options.pop(setting.name)) for setting in settings}
         command(EngineArgs(*models, **given), **options)  # type: ignore[arg-type]
 
-    _, *own = inspect.signature(command).parameters.values()
+    _, *own = (p.replace(kind=_KEYWORD) for p in inspect.signature(command).parameters.values())
     config = typer.Option(is_eager=True, callback=apply_config, help="A YAML file of flags.")
     parameters = [
         inspect.Parameter("context", _KEYWORD, annotation=typer.Context),
+        *own,
         _parameter(
             "model_argument", str | None, None, typer.Argument(metavar="MODEL", help=_MODEL_HELP)
         ),
-        *(parameter.replace(kind=_KEYWORD) for parameter in own),
         _parameter("model", str | None, None, typer.Option(help="The same as MODEL.")),
         _parameter("config", Path | None, None, config),
         *map(_flag_for, settings),

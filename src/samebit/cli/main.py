@@ -6,16 +6,20 @@ from typing import Annotated
 
 import typer
 
+from samebit.cli.audit import audit
 from samebit.cli.bench import bench
 from samebit.cli.chat import chat
 from samebit.cli.run_batch import run_batch
 from samebit.cli.serve import serve
+from samebit.cli.verify import verify
 from samebit.errors import SamebitError
 from samebit.version import __version__
 
 # As in vLLM, these flags take every word up to the next flag.
 _LIST_FLAGS = {"--served-model-name", "--lora-modules", "--api-key"}
 _SHORT_FLAGS = {"-tp": "--tensor-parallel-size"}
+_CLIENTS = {"audit", "bench"}  # they take one key, which a URL may follow
+_JUDGES = {"audit", "verify"}  # their exit status 1 is a verdict
 
 app = typer.Typer(
     add_completion=False,
@@ -27,6 +31,8 @@ app.command()(serve)
 app.command()(chat)
 app.command()(run_batch)
 app.command()(bench)
+app.command()(audit)
+app.command()(verify)
 
 
 def _print_version(wanted: bool) -> None:
@@ -49,7 +55,7 @@ def main() -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Returns the exit status: 2 for a mistake on the command line, 1 for any other error."""
+    """Returns the exit status. For an error it is 2 if the command line is at fault, or 1."""
     try:
         return int(app([*_respelt(arguments)] or ["--help"], "samebit", standalone_mode=False) or 0)
     except typer.Abort:
@@ -58,13 +64,13 @@ def run(arguments: Sequence[str]) -> int:
         is_usage = isinstance(error, typer.TyperException)
         message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
         print(f"samebit: error: {' '.join(message.splitlines())}", file=sys.stderr)
-        return 2 if is_usage else 1
+        return 2 if is_usage or _JUDGES.intersection(arguments[:1]) else 1
 
 
 def _respelt(arguments: Sequence[str]) -> Iterator[str]:
     """Underscores in flags become dashes, and a list flag is repeated before each of its words."""
     flag, words = "", 0
-    list_flags = _LIST_FLAGS if "bench" not in arguments[:1] else ()  # its URLs may follow its key
+    list_flags = () if _CLIENTS.intersection(arguments[:1]) else _LIST_FLAGS
     for argument in arguments:
         if argument.startswith("-"):
             name, equals, value = argument.partition("=")

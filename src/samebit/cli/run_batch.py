@@ -11,13 +11,12 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from samebit.cli.api_flags import with_api_flags
 from samebit.cli.engine_flags import with_engine_flags
-from samebit.cli.logs import log_to_stderr
+from samebit.cli.files import STANDARD, blaming_files, input_path
+from samebit.cli.logs import log_to_stderr, quieten
 from samebit.engine.args import EngineArgs
 from samebit.server.options import ApiOptions
 
 logger = logging.getLogger(__name__)
-
-_STANDARD = Path("-")
 
 
 @with_engine_flags
@@ -38,12 +37,10 @@ def run_batch(
 
     log_to_stderr(logging.INFO)
     console = Console(stderr=True)
-    args.disable_log_requests = True
-    args.disable_log_stats |= console.is_terminal  # the bar says as much
+    quieten(args, console)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    source = Path("/dev/stdin") if input_file == _STANDARD else input_file
-    target = Path("/dev/stdout") if output_file == _STANDARD else output_file
-    with open_job(source, target, args, options) as job:
+    target = Path("/dev/stdout") if output_file == STANDARD else output_file
+    with blaming_files(target), open_job(input_path(input_file), target, args, options) as job:
         if done := job.output.rows:
             logger.info("Going on after the %d rows that the output already has.", done)
         with Progress(*columns, console=console, disable=not console.is_terminal) as progress:

@@ -35,6 +35,9 @@ class Request:
     max_tokens: int  # no more than the context has room for
     stop_ids: frozenset[int]
     form: Form
+    # To check a record: for each choice, the tokens that it is said to have drawn. They are all
+    # computed at once, and the choice ends at the first token that it draws otherwise.
+    claims: Sequence[tuple[int, ...]] = ()
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:

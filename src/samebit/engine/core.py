@@ -116,6 +116,7 @@ class Engine:
                 stop_checker=text,
                 top_count=params.logprobs,
                 prompt_top_count=params.prompt_logprobs if number == 0 else None,
+                claim=request.claims[number] if request.claims else (),
             )
             self._choices[sequence] = _Choice(request, number, text, masks)
             self._unfinished[request][sequence] = None

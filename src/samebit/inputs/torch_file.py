@@ -1,4 +1,4 @@
-"""Reads the one tensor in a `torch.save` file, without PyTorch and without running its pickle.
+"""Reads and writes the one tensor in a `torch.save` file, without PyTorch or running a pickle.
 
 The pickle is only disassembled. Its few opcodes build inert tuples, in which the description of a
 tensor is then looked for: no name in it is ever imported, and nothing is ever called.
@@ -6,6 +6,7 @@ tensor is then looked for: no name in it is ever imported, and nothing is ever c
 
 import io
 import math
+import pickle
 import pickletools
 import zipfile
 from typing import Any, NamedTuple
@@ -60,6 +61,35 @@ def read_torch_tensor(data: bytes) -> NDArray[Any]:
     steps = [step * storage.itemsize * (n > 1) for n, step in zip(shape, strides, strict=True)]
     view = as_strided(storage[offset:], shape, steps)
     return (view.astype(np.uint32) << 16).view(np.float32) if dtype == "<u2" else view.copy()
+
+
+def write_torch_tensor(rows: NDArray[np.float32]) -> bytes:
+    """Of a matrix."""
+
+    def plain(value: object) -> bytes:
+        return pickletools.optimize(pickle.dumps(value, 2))[2:-1]
+
+    def name(module: str, attribute: str) -> bytes:
+        return pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
+
+    def group(*items: bytes) -> bytes:
+        return pickle.MARK + b"".join(items) + pickle.TUPLE
+
+    kind, place = name("torch", "FloatStorage"), map(plain, ("0", "cpu", rows.size))
+    storage = group(plain("storage"), kind, *place) + pickle.BINPERSID
+    layout = map(plain, (0, rows.shape, (rows.shape[1], 1), False))
+    hooks = name("collections", "OrderedDict") + plain(()) + pickle.REDUCE
+    call = name("torch._utils", "_rebuild_tensor_v2") + group(storage, *layout, hooks)
+    members = {
+        "data.pkl": pickle.PROTO + b"\x02" + call + pickle.REDUCE + pickle.STOP,
+        "byteorder": b"little",
+        "data/0": rows.astype("<f4").tobytes(),
+        "version": b"3\n",
+    }
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for member, content in members.items():
+            archive.writestr(zipfile.ZipInfo(f"archive/{member}"), content)
+    return file.getvalue()
 
 
 def _disassemble(pickled: bytes) -> object:

@@ -26,14 +26,15 @@ class StepBudget:
         self.tokens = limits.max_step_tokens
         self._time = limits.max_step_tokens / 2 if streaming else math.inf
         self._token_time = limits.token_time
+        self._claimed = 0  # tokens kept for claims, so that each runs in one piece as a prompt does
 
     @property
     def is_open(self) -> bool:
-        return self.tokens > 0 and self._time > 0
+        return self.tokens > self._claimed and self._time > 0
 
     def take(self, sequence: Sequence) -> int:
         """Returns the position that the sequence gets to."""
-        count = min(sequence.known - sequence.computed, self.tokens)
+        count = min(sequence.known - sequence.computed, max(1, self.tokens - self._claimed))
 
         def time_of(tokens: int) -> float:
             return tokens * self._token_time(sequence.computed + tokens / 2)
@@ -43,4 +44,5 @@ class StepBudget:
             self._time = self._time - time_of(count) if fitting == count else 0
             count = max(1, fitting)
         self.tokens -= count
+        self._claimed += len(sequence.claimed_drafts)
         return sequence.computed + count

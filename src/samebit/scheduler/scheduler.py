@@ -83,7 +83,7 @@ class Scheduler:
         ends = {sequence: budget.take(sequence) for sequence in running}
         if self.waiting and self.counts.preemptions == preemptions:
             ends |= self._admit(budget)
-        drafts = self._draft(propose, ends, budget.tokens) if propose else {}
+        drafts = self._draft(propose, ends, budget.tokens)
         chunks = (sequence.chunk(end, drafts.get(sequence, ())) for sequence, end in ends.items())
         return StepPlan(tuple(chunks), self.tables.swap.spills)
 
@@ -131,18 +131,22 @@ class Scheduler:
         return ends
 
     def _draft(
-        self, propose: Propose, ends: Mapping[Sequence, int], budget: int
+        self, propose: Propose | None, ends: Mapping[Sequence, int], budget: int
     ) -> dict[Sequence, list[int]]:
         """Drafts take spare rows and spare blocks, and never preempt anyone."""
         room = {
             sequence: most
             for sequence, end in ends.items()
-            if sequence.output_ids
+            if (sequence.claim or (propose and sequence.output_ids))
             and end == sequence.known
             and (most := min(budget, sequence.max_tokens - len(sequence.output_ids) - 1)) > 0
         }
+        offers = {sequence: list(sequence.claimed_drafts) for sequence in room if sequence.claim}
+        if propose:
+            unclaimed = {sequence: most for sequence, most in room.items() if not sequence.claim}
+            offers |= propose(unclaimed, self.limits.max_step_tokens - budget)
         drafts = {}
-        for sequence, proposed in propose(room, self.limits.max_step_tokens - budget).items():
+        for sequence, proposed in offers.items():
             tokens = proposed[: min(room[sequence], budget)]
             while not self.tables.extend(sequence, sequence.known + len(tokens)):
                 tokens.pop()
@@ -193,7 +197,15 @@ def _accept(
     """The one path of every token. A pick counts only if each draft before it was the pick."""
     for index, pick in enumerate(picks):
         sequence.output_ids.append(pick.token_id)
-        finish = sequence.stop_checker.accept(pick.token_id)
+        finish = sequence.stop_checker.accept(pick.token_id) or _leaves_claim(sequence)
         if finish or drafts[index : index + 1] != (pick.token_id,):
             return picks[: index + 1], finish
     return picks, None
+
+
+def _leaves_claim(sequence: Sequence) -> Finish | None:
+    """Once it has drawn a token that was not claimed, there is nothing more to learn."""
+    count = len(sequence.output_ids)
+    if sequence.claim and sequence.claim[count - 1 : count] != (sequence.output_ids[-1],):
+        return Finish("abort")
+    return None

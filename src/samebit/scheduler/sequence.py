@@ -33,6 +33,7 @@ class Sequence:
     stop_checker: StopChecker
     top_count: int | None = None  # logprobs of the output
     prompt_top_count: int | None = None  # logprobs of the prompt
+    claim: tuple[int, ...] = ()  # what its output is said to be, which serves as its drafts
 
     output_ids: list[int] = field(default_factory=list)
     computed: int = 0  # positions whose keys and values are in `blocks`, or in `restores`
@@ -52,6 +53,11 @@ class Sequence:
         if self.prompt_top_count is not None and self.scored < self.prompt.end - 1:
             return self.scored
         return self.known - 1
+
+    @property
+    def claimed_drafts(self) -> tuple[int, ...]:
+        """What is left of its claim. The last token is only drawn, and needs no row."""
+        return self.claim[len(self.output_ids) : min(len(self.claim), self.max_tokens) - 1]
 
     def token_ids(self, start: int, end: int, drafts: abc.Sequence[int] = ()) -> tuple[int, ...]:
         """Drafts follow the known tokens."""

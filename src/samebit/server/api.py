@@ -28,7 +28,7 @@ class Api:
         if adapters and not args.enable_lora:
             raise ConfigError("--lora-modules needs --enable-lora.")
         self.engine = BackgroundEngine(args)
-        self._options = options
+        self.options = options
         self._compilers = ThreadPoolExecutor(_COMPILERS, "samebit-grammar")
         try:
             self.catalog = Catalog(self.engine.admission, options.model_names or [str(args.model)])
@@ -51,7 +51,7 @@ class Api:
         served = self.catalog.find(body.model)
         make: Callable[[], Reply]
         if isinstance(body, ChatBody):
-            make = partial(ChatReply, self.engine, body, served, seed_source, self._options)
+            make = partial(ChatReply, self.engine, body, served, seed_source, self.options)
         else:
             make = partial(CompletionReply, self.engine, body, served, seed_source)
         executor = self._compilers if body.needs_grammar else None

@@ -56,6 +56,7 @@ class Catalog:
             "parent": self.default if served.adapter else None,
             "max_model_len": model.max_model_len,
             "vocab_size": model.vocab_size,
+            "hidden_size": model.hidden_size,
             "costs": model.costs.model_dump(),
             "system_fingerprint": fingerprint_with(model, served.adapter),
         }

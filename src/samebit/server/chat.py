@@ -52,10 +52,13 @@ class ChatReply(Reply):
             cap=cap,
             demands=Demands(body.structure(), tools, continued),
         )
-        self._messages = [Message(self._requests[0], body, tools) for _ in range(body.n)]
+        self._body, self._tools = body, tools
+        self._messages: dict[int, Message] = {}  # of the choices that have begun
 
     def _choice(self, index: int, output: RequestOutput, choice: CompletionOutput) -> Json:
-        message = self._messages[choice.index]
+        if (message := self._messages.get(choice.index)) is None:
+            message = Message(self._requests[0], self._body, self._tools)
+            self._messages[choice.index] = message
         logprobs = None
         if choice.logprobs is not None:
             logprobs = {"content": [self._logprob(entry) for entry in choice.logprobs]}

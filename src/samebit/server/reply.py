@@ -1,6 +1,7 @@
 """What the two endpoints share: running the requests, and the envelope around their choices."""
 
 import asyncio
+import dataclasses
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
@@ -50,6 +51,15 @@ class Reply:
         self._requests: list[Request] = []
         self._cached_tokens: dict[int, int] = {}
         self._completion_tokens = 0
+
+    @property
+    def requests(self) -> Sequence[Request]:
+        """One for each prompt."""
+        return self._requests
+
+    def amend(self, index: int, **changes: Any) -> None:
+        """Changes the request of one prompt, before it runs."""
+        self._requests[index] = dataclasses.replace(self._requests[index], **changes)
 
     async def whole(self) -> Json:
         async with aclosing(self._outputs()) as stream:
@@ -128,8 +138,6 @@ class Reply:
         if not self.streamed and params.logprobs is not None:
             tokens = params.n * sum(request.max_tokens for request in self._requests)
             check_whole_reply(tokens * (1 + params.logprobs))
-        seeds = {request.seed for request in self._requests}
-        self._seed = seeds.pop() if len(seeds) == 1 else None
 
     def _decode(self, name: str, payload: object) -> object:
         """Supplied embeddings."""
@@ -145,13 +153,14 @@ class Reply:
                 yield index, output
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        seed = self._requests[0].seed
         return {
             "id": self.id,
             "object": kind,
             "created": self._created,
             "model": self._served.name,
             "system_fingerprint": self._requests[0].fingerprint,
-            "seed": self._seed,
+            "seed": seed if all(request.seed == seed for request in self._requests) else None,
             "choices": choices,
         }
 

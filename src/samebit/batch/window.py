@@ -1,0 +1,41 @@
+"""Works on many entries at a time, and hands over their results in the order of the input."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from samebit.batch.entries import Entry
+
+Result = TypeVar("Result")
+
+# Finished results wait for those before them, so the window is wider than the batch.
+_WINDOW_BATCHES = 4
+_WINDOW_CHARACTERS = 2**26
+
+
+async def work_through(
+    entries: Iterable[Entry],
+    work: Callable[[Entry], Coroutine[Any, Any, Result]],
+    take: Callable[[Result], None],
+    batch_size: int,
+) -> None:
+    window: deque[tuple[int, asyncio.Task[Result]]] = deque()
+    most, characters = _WINDOW_BATCHES * batch_size, 0
+
+    async def take_oldest() -> int:
+        take(await window[0][1])
+        return window.popleft()[0]
+
+    try:
+        for entry in entries:
+            characters += (size := len(entry.text))
+            window.append((size, asyncio.create_task(work(entry))))
+            while window and (len(window) >= most or characters > _WINDOW_CHARACTERS):
+                characters -= await take_oldest()
+        while window:
+            await take_oldest()
+    finally:
+        for _, task in window:
+            task.cancel()
+        await asyncio.gather(*(task for _, task in window), return_exceptions=True)
