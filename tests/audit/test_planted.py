@@ -17,6 +17,7 @@ from tests.support.servers import server_thread
 
 GIVEN_SEEDS = int(os.environ.get("SAMEBIT_AUDIT_SEEDS", 0))
 SEEDS, REAL_SEEDS = range(GIVEN_SEEDS or 10), range(GIVEN_SEEDS or 1)
+NEED_REAL_TEXT = ("scoring", "sanity", "reference")
 
 pytestmark = pytest.mark.timeout(600 * max(1, GIVEN_SEEDS))
 
@@ -27,21 +28,23 @@ def model(roomy):
 
 
 def test_the_healthy_engine_is_exact(audit, model):
-    checks = [name for name in CHECKS if name != "sanity" or model == SMOL]
+    checks = [name for name in CHECKS if name not in NEED_REAL_TEXT]
     other = {"speculative_model": "[ngram]", "threads": 1, "max_num_batched_tokens": 100}
     with (
         server_thread(model, enable_prompt_embeds=True) as server,
         server_thread(model, **other) as second,
     ):
         for seed in SEEDS:
-            flags = ("--reference", model, "--against", second.url, "--fail-on", "drift")
+            flags = ("--against", second.url, "--fail-on", "drift")
             verdicts = audit(server.url, *flags, checks=checks, seed=seed)
             assert (verdicts, audit.status) == (dict.fromkeys(checks, "exact"), 0)
 
 
-def test_a_healthy_model_is_sane(audit):
+def test_the_healthy_engine_is_exact_where_that_takes_real_text(audit):
     with server_thread(SMOL) as server:
-        assert audit(server.url, checks=["sanity"]) == {"sanity": "exact"}
+        for seed in REAL_SEEDS:
+            verdicts = audit(server.url, "--reference", SMOL, checks=NEED_REAL_TEXT, seed=seed)
+            assert verdicts == dict.fromkeys(NEED_REAL_TEXT, "exact")
 
 
 def test_vllm_7845_is_caught_by_cache(audit, model):
