@@ -1,0 +1,51 @@
+"""`samebit verify` against generating the same records one by one, on one engine.
+
+Each round makes fresh records, and both sides start from a cold cache.
+
+Usage: python -m benchmarks.verify [MODEL]
+"""
+
+import asyncio
+import json
+import sys
+import time
+from statistics import median
+
+from benchmarks.streams import SMALL, random_ids
+from samebit import EngineArgs
+from samebit.batch.entries import Entry
+from samebit.batch.window import work_through
+from samebit.server.api import Api
+from samebit.server.options import ApiOptions
+from samebit.server.schemas import CompletionBody
+from samebit.verify.verifier import Verifier
+
+ROUNDS, RECORDS = 5, 4
+REQUEST = {"max_tokens": 256, "ignore_eos": True, "logprobs": 1, "return_token_ids": True}
+
+
+async def generate(api: Api) -> list[Entry]:
+    entries = []
+    for line in range(RECORDS):
+        request = REQUEST | {"prompt": random_ids(16)}
+        reply = await api.reply_to(CompletionBody.model_validate(request))
+        record = {"request": request, "response": await reply.whole()}
+        entries.append(Entry(line, json.dumps(record)))
+    return entries
+
+
+async def main(model: str = SMALL) -> None:
+    with Api(EngineArgs(model, enable_prefix_caching=False), ApiOptions()) as api:
+        verifier, ratios = Verifier(api), []
+        for _ in range(ROUNDS):
+            start, results = time.perf_counter(), []
+            entries = await generate(api)
+            middle = time.perf_counter()
+            await work_through(entries, verifier.verify, results.append, RECORDS)
+            ratios.append((middle - start) / (time.perf_counter() - middle))
+            assert [result.outcome.verdict for result in results] == ["authentic"] * RECORDS
+        print(f"{median(ratios):.2f}x ({' '.join(f'{ratio:.2f}' for ratio in ratios)})")
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
