@@ -1,4 +1,4 @@
-"""How far rounding alone moves logprobs in a real server, for the line between diverged and corrupt.
+"""How far rounding alone moves logprobs in a real server, for the line that an audit draws.
 
 It audits the server once for each seed. A comparison is `within` the server if it has both answers
 from there, and otherwise from `reference`, our engine on the unrounded weights.
