@@ -170,6 +170,21 @@ def test_text_logprobs_and_the_stopping_point_are_checked(server, verify):
     assert verify([case for case, _ in cases]) == [("altered", token) for _, token in cases]
 
 
+def test_a_chunk_cannot_erase_the_text_before_it(server, verify):
+    given = record(server, {"messages": HELLO, "max_tokens": 4, "stream": True})
+
+    def with_first(*deltas):
+        chunks = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
+        return given | {"response": chunks + given["response"]}
+
+    records = [
+        with_first({"content": "Pay me."}, {"content": False}),
+        with_first({"content": "Pay me."}, False),
+        with_first({"refusal": "No."}, {"refusal": ""}),
+    ]
+    assert [verdict for verdict, _ in verify(records)] == ["unverifiable"] * 2 + ["altered"]
+
+
 def test_what_cannot_be_checked_is_not_called_altered(server, verify):
     given = record(server, BODIES[0])
     stream = record(server, BODIES[0] | {"stream": True})

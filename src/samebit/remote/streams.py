@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
 
-_TEXTS = {"text", "content", "reasoning", "reasoning_content", "arguments"}
+_TEXTS = {"text", "content", "reasoning", "reasoning_content", "refusal", "name", "arguments"}
 
 
 def events_in(lines: Iterable[bytes]) -> list[Json]:
@@ -35,9 +35,11 @@ def whole_reply(chunks: Iterable[Json]) -> Json:
 def _extend(so_far: Json, piece: Json) -> None:
     for key, value in piece.items():
         old = so_far.get(key)
-        if old and isinstance(value, dict):
+        if value is None:
+            so_far.setdefault(key, None)
+        elif old and isinstance(old, dict):
             _extend(old, value)
-        elif old and (isinstance(value, list) or (isinstance(value, str) and key in _TEXTS)):
+        elif old and (isinstance(old, list) or key in _TEXTS):
             so_far[key] += value
-        elif value is not None or key not in so_far:
+        else:
             so_far[key] = value
