@@ -185,6 +185,25 @@ def test_a_chunk_cannot_erase_the_text_before_it(server, verify):
     assert [verdict for verdict, _ in verify(records)] == ["unverifiable"] * 2 + ["altered"]
 
 
+def test_a_field_that_is_left_out_claims_nothing_unless_it_is_the_text(server, verify):
+    text, chat = (record(server, body) for body in BODIES[:2])
+
+    def less(given, *path):
+        def drop(part):
+            return {key: value for key, value in part.items() if key != path[-1]}
+
+        return changed(given, "choices", 0, *path[:-1], to=drop)
+
+    records = [
+        less(chat, "message", "role"),
+        less(chat, "logprobs", "content", 3, "bytes"),
+        less(text, "logprobs", "text_offset"),
+        less(chat, "message", "content"),
+        changed(text, "choices", 0, "logprobs", "top_logprobs", 3, to={}),
+    ]
+    assert [verdict for verdict, _ in verify(records)] == ["authentic"] * 3 + ["altered"] * 2
+
+
 def test_what_cannot_be_checked_is_not_called_altered(server, verify):
     given = record(server, BODIES[0])
     stream = record(server, BODIES[0] | {"stream": True})

@@ -11,7 +11,9 @@ from samebit.remote.streams import Json
 Path: TypeAlias = tuple[str | int, ...]
 
 # A record that leaves out any other field claims nothing by that. Clients do drop fields.
-_NEEDED = ("text", "message", "finish_reason")
+_NEEDED = {"text", "message", "content", "finish_reason"}
+_NEEDED |= {"tool_calls", "function", "name", "arguments"}
+_BY_TOKEN = (("logprobs", "top_logprobs"), ("prompt_logprobs",))  # their keys are not fields
 _ABOUT_THE_REPLY = ("seed", "prompt_token_ids", "prompt_logprobs")
 _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
 _NOTHING: tuple[object, ...] = (None, "", [])
@@ -72,7 +74,8 @@ def _between(stored: Any, derived: Any, path: Path) -> Iterator[Difference]:
     """Clients and streams differ in how they spell an empty field, so all such are equal."""
     if isinstance(stored, dict) and isinstance(derived, dict):
         for key in derived | stored:
-            yield from _between(stored.get(key), derived.get(key), (*path, key))
+            if key in stored or key in _NEEDED or path[:-1] in _BY_TOKEN:
+                yield from _between(stored.get(key), derived.get(key), (*path, key))
     elif isinstance(stored, list) and isinstance(derived, list):
         if stored != derived:
             for index, pair in enumerate(zip_longest(stored, derived, fillvalue="no entry")):
