@@ -206,7 +206,7 @@ def test_a_field_that_is_left_out_claims_nothing_unless_it_is_the_text(server, v
 
 def test_what_cannot_be_checked_is_not_called_altered(server, verify):
     given = record(server, BODIES[0])
-    stream = record(server, BODIES[0] | {"stream": True})
+    stream, several = (record(server, body | {"stream": True}) for body in BODIES[:2])
     cases = {
         "return_token_ids": changed(given, "choices", 0, "token_ids", to=None),
         "no system_fingerprint": changed(given, "system_fingerprint", to=None),
@@ -217,6 +217,7 @@ def test_what_cannot_be_checked_is_not_called_altered(server, verify):
             *("choices", 0, "token_ids"),
             to=lambda ids: ids[:5],
         ),
+        "lacks a choice": several | {"response": several["response"][:1]},
         "not of chunks": stream | {"response": [1]},
         "holds an error": given | {"response": {"error": {"message": "full"}}},
         "'colour' is not supported": given | {"request": {"prompt": "a", "colour": 1}},

@@ -34,6 +34,7 @@ class Record(NamedTuple):
     reply: Json
     claims: Claims
     settings: Json  # only run-batch knows any
+    is_stream: bool
 
 
 def read_record(given: Json) -> Record:
@@ -58,7 +59,7 @@ def read_record(given: Json) -> Record:
                 'It is neither a row of run-batch nor an object with "request" and "response".'
             )
     claims = _claims_of(reply)
-    return Record(_request_of(body), reply, claims, settings)
+    return Record(_request_of(body), reply, claims, settings, isinstance(given["response"], list))
 
 
 def _joined(chunks: list[Json]) -> Json:

@@ -82,7 +82,10 @@ class Verifier:
 
     async def _replay(self, record: Record, reply: Reply) -> Outcome:
         choices, n = record.claims.choices, record.body.n
-        if [choice.index for choice in choices] != list(range(count := n * len(reply.requests))):
+        indices, count = [choice.index for choice in choices], n * len(reply.requests)
+        if record.is_stream and set(indices) < set(range(count)):
+            return Outcome("unverifiable", "It lacks a choice, so it may have been cut off.")
+        if indices != list(range(count)):
             return Outcome("altered", f"Its choices are not the {count} that its request asks for.")
         for index, request in enumerate(reply.requests):
             own = choices[index * n : (index + 1) * n]
