@@ -92,6 +92,12 @@ def test_a_stream_that_loses_text(audit, healthy):
         assert audit(url, checks=["stream"]) == {"stream": "corrupt"}
 
 
+def test_a_server_that_does_not_stream_does_not_pass(audit, healthy):
+    with mock_server(relay(healthy, without=["stream"])) as url:
+        assert audit(url, checks=["stream"]) == {"stream": "skipped"}
+    assert "ignores stream" in audit.checks["stream"]["reason"]
+
+
 def test_scores_that_are_not_those_of_decoding(audit, healthy):
     def nudge(reply, body):
         if body.get("echo"):

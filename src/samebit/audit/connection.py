@@ -72,6 +72,8 @@ class Connection:
         )
         if reply.get("error"):
             raise RemoteError(f"{self.url} failed in mid-reply: {self._quoted(reply)}")
+        if call.body and call.body.get("stream") and not is_stream and reply["choices"]:
+            raise RefusedError("The server ignores stream, and sends a whole reply.")
         return reply
 
     async def _exchange(self, http: httpx.AsyncClient, call: Call) -> tuple[httpx.Response, bytes]:
