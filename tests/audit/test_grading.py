@@ -30,6 +30,7 @@ BASE = answer(START, ("b", TIE))
         (answer(START, ("c", TIE)), "corrupt", 1),  # nothing moved, so nothing explains it
         (answer(START, ("d", TIE | {"b": -0.701})), "corrupt", 1),  # far from the likeliest
         (answer(START, ("x", {"x": -0.1, "y": -4.0, "w": -5.0})), "corrupt", 1),
+        (answer(START), "corrupt", 1),  # it lost its last token
         (answer(START, ("b", TIE), text="a b"), "corrupt", None),
         (answer(START, ("b", TIE), finish="stop"), "corrupt", None),
         (answer(START, ("b", TIE), ("", {"": -0.1, "e": -3.0})), "exact", None),

@@ -135,10 +135,15 @@ def _has_same_scores(a: Token, b: Token) -> bool:
 
 
 def _beyond_a_tie(first: Answer, second: Answer, fork: int, *, is_greedy: bool) -> str | None:
-    if fork < min(len(first.tokens), len(second.tokens)):
+    shorter = min(first, second, key=lambda answer: len(answer.tokens))
+    if fork < len(shorter.tokens):
         a, b = first.tokens[fork], second.tokens[fork]
         if len(a.top.keys() & b.top.keys()) > 1 and _has_same_scores(a, b):
             return "though no logprob moved there"
+    elif shorter.finish_reason != "stop" and all(
+        map(_has_same_scores, first.tokens, second.tokens)
+    ):
+        return "though no logprob moved, and the shorter answer did not stop by itself"
     for one, other in ((first, second), (second, first)):
         worst = max(token.shortfall for token in one.tokens)
         if is_greedy and worst > LINE and not passes_over_likeliest(other):
