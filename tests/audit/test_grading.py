@@ -67,6 +67,13 @@ def test_llama_cpps_names_for_held_back_tokens_are_put_right():
     assert read.cached_tokens == 5
 
 
+def test_an_alternative_with_the_same_text_does_not_stand_for_the_token():
+    top = [entry(".", -4.0), entry("<|endoftext|>", -9.0)]  # LMDeploy leaves the token itself out
+    choice = {"text": "", "logprobs": {"content": [entry("<|im_end|>", -0.1, top_logprobs=top)]}}
+    (read,) = read_answers({"choices": [choice]})
+    assert read.tokens == [Token(text="", logprob=-0.1, top={".": -4.0, "": -0.1})]
+
+
 def test_logprobs_that_say_nothing_do_not_count():
     content = [entry("a", 0.0, top_logprobs=[entry("a", 0.0), entry("b", -9999.0)])]
     choice = {"message": {"content": "a\ud800"}, "logprobs": {"content": content}}

@@ -26,7 +26,9 @@ class Token(BaseModel):
                 best.setdefault(other, value)
         if own == 0 and len(best) <= 1:  # a drafted token, or what was left after a filter
             return cls(text=text, logprob=None)
-        return cls(text=text, logprob=own, top=best | {text: best.get(text, own)} if best else {})
+        if best:
+            best[text] = max(own, best.get(text, own))
+        return cls(text=text, logprob=own, top=best)
 
     @property
     def likeliest(self) -> str:
