@@ -74,6 +74,16 @@ def test_an_alternative_with_the_same_text_does_not_stand_for_the_token():
     assert read.tokens == [Token(text="", logprob=-0.1, top={".": -4.0, "": -0.1})]
 
 
+def test_blank_space_around_reasoning_is_no_difference():
+    def read(reasoning, content):  # SGLang trims a whole reply, and not a stream
+        message = {"reasoning_content": reasoning, "content": content}
+        choice = {"message": message, "logprobs": {"content": [entry("Hm", -0.5)]}}
+        return read_answers({"choices": [choice]})[0]
+
+    assert compare(read("Hm", "Hi"), read("\nHm\n", "\n\nHi"), is_greedy=True).verdict == "exact"
+    assert compare(read(None, "Hi"), read(None, " Hi"), is_greedy=True).verdict == "corrupt"
+
+
 def test_logprobs_that_say_nothing_do_not_count():
     content = [entry("a", 0.0, top_logprobs=[entry("a", 0.0), entry("b", -9999.0)])]
     choice = {"message": {"content": "a\ud800"}, "logprobs": {"content": content}}

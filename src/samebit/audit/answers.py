@@ -79,9 +79,10 @@ def read_answers(reply: Json) -> list[Answer]:
 def _answer(choice: Json, counts: Json) -> Answer:
     message = choice["message"] if "message" in choice else {"content": choice["text"]}
     reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-    finish_reason = choice.get("finish_reason")
+    content, finish_reason = message.get("content") or "", choice.get("finish_reason")
     return Answer(
-        text=_encodable(reasoning + (message.get("content") or "")),
+        # Some servers trim around the reasoning in a whole reply, which they cannot in a stream.
+        text=_encodable(reasoning.strip() + content.strip() if reasoning else content),
         finish_reason=finish_reason and _encodable(finish_reason),
         tokens=_tokens(choice.get("logprobs") or {}),
         has_reasoning=bool(reasoning),
