@@ -83,6 +83,11 @@ def test_collapsed_or_missing_choices(audit, healthy):
     assert "1 of 4" in audit.checks["choices"]["reason"]
 
 
+def test_a_default_top_k_of_1_is_no_fault(audit, healthy):
+    with mock_server(relay(healthy, top_k=1)) as url:
+        assert set(audit(url, checks=["seeds", "choices"]).values()) == {"skipped"}
+
+
 def test_a_stream_that_loses_text(audit, healthy):
     def lossy(body):
         status, text, headers = relay(healthy)(body)

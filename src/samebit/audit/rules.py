@@ -9,7 +9,15 @@ from typing import NamedTuple
 from samebit.audit.answers import Answer
 from samebit.audit.asks import Ask
 from samebit.audit.collapse import sign_of_a_loop, sign_of_noise
-from samebit.audit.grading import LINE, Grade, compare, compare_scores, corrupt, skipped
+from samebit.audit.grading import (
+    LINE,
+    Grade,
+    compare,
+    compare_scores,
+    corrupt,
+    passes_over_likeliest,
+    skipped,
+)
 from samebit.audit.lab import CannotRunError, Lab
 from samebit.errors import brief
 
@@ -17,6 +25,7 @@ _COINCIDENCE = 1e-9  # two samples are not equal by chance if each is less likel
 _LEAST_SCORED = 4
 _STRAY_SHARE = 0.2  # of greedy tokens far below the likeliest, which no penalty would explain
 _NO_EMBEDDINGS = "The server ignores prompt_embeds."
+_NO_SAMPLING = "The samples are equal, and may be greedy, as under a default top_k of 1."
 _NO_HIT = (
     "The answers are equal, but the cache could not be shown to hit. vLLM reports hits with "
     "--enable-prompt-tokens-details, and SGLang with --enable-cache-report."
@@ -102,13 +111,16 @@ def distinct(lab: Lab, *exchanges: Exchange) -> Ruling:
     }
     if len(answers) < (asked := sum(exchange.ask.n or 1 for exchange in exchanges)):
         return _about(skipped(f"The server gave {len(answers)} of {asked} choices."))
+    are_equal = len({answer.text for answer in answers.values()}) == 1
+    if are_equal and not any(map(passes_over_likeliest, answers.values())):
+        return _about(skipped(_NO_SAMPLING))
     for (one, a), (other, b) in combinations(answers.items(), 2):
         if a.text == b.text and a.logprobs and (total := sum(a.logprobs)) < math.log(_COINCIDENCE):
             reason = (
                 f"Two samples are equal, and each had a chance of 1e{total / math.log(10):.0f}."
             )
             return Ruling(corrupt(reason), {one: a, other: b})
-    if len({answer.text for answer in answers.values()}) == 1:
+    if are_equal:
         return _about(skipped("The samples are equal, and nothing shows that this is not chance."))
     return _about(Grade(verdict="exact", reason="The samples differ."))
 
