@@ -10,6 +10,7 @@ import pytest
 
 from samebit.audit import connection
 from samebit.audit.run import NOT_RUN
+from tests.support import planted
 from tests.support.mocks import mock_server, relay
 from tests.support.servers import server_thread
 
@@ -127,6 +128,17 @@ def test_embeddings_are_sent_only_in_a_known_width(audit, healthy, roomy):
     with server_thread(roomy) as server:
         assert audit(server.url, checks=["embeddings"]) == {"embeddings": "skipped"}
         assert "--enable-prompt-embeds" in audit.checks["embeddings"]["reason"]
+
+
+def test_confused_embeddings_are_caught_without_salts_or_counts_of_hits(audit, roomy):
+    def silent(reply, _):
+        del reply["usage"]["prompt_tokens_details"]
+
+    with (
+        planted.lmdeploy_4933(roomy) as server,
+        mock_server(edited(relay(server, without=["cache_salt"]), silent)) as url,
+    ):
+        assert audit(url, "--hidden-size", 72, checks=["embeddings"]) == {"embeddings": "corrupt"}
 
 
 def test_a_model_without_a_chat_template_gets_completions(audit, healthy):

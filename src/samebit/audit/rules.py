@@ -96,7 +96,7 @@ def follows_embeddings(lab: Lab, plus: Exchange, minus: Exchange, cold: Exchange
         reason = f"After E, the embeddings -E found {minus.cached} tokens in the cache."
     elif not is_like_plus(minus):
         return Ruling(grade, shown)
-    elif is_like_plus(cold):
+    elif is_like_plus(cold) and plus.answer.prompt_tokens is None:  # or else it did read them
         return _about(skipped(_NO_EMBEDDINGS))
     else:
         reason = "After E, the embeddings -E got the very answer of E."
