@@ -258,6 +258,23 @@ def test_a_report_of_format_1_replays(audit, healthy, encoding):
     assert audit(healthy.url, "--replay", stored) == {"embeddings": "exact"}
 
 
+@pytest.mark.parametrize(("flags", "model"), [((), "tuned"), (("--model", "base"), "base")])
+def test_a_replay_asks_the_model_of_the_report(audit, healthy, flags, model):
+    stored = audit.path.with_name("stored.json")
+    stored.write_text(json.dumps(STORED | {"server": {"url": "", "model": "tuned"}}))
+    models = '{"data": [{"id": "base"}, {"id": "tuned"}]}'
+    with mock_server(relay(healthy), models, log := []) as url:
+        audit(url, "--replay", stored, *flags)
+    assert {body["model"] for *_, body in log} == {model}
+
+
+def test_a_replay_sends_no_embeddings_of_another_width(audit, healthy):
+    (stored := audit.path.with_name("stored.json")).write_text(json.dumps(STORED))
+    with mock_server(relay(healthy), log=(log := [])) as url:
+        assert audit(url, "--replay", stored, "--hidden-size", 64) == {"embeddings": "skipped"}
+    assert not any("prompt_embeds" in body for *_, body in log)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [

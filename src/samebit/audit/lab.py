@@ -26,10 +26,11 @@ class Lab:
             raise CannotRunError("It needs a second server, from --against.")
         return self.against
 
-    def embedding_width(self) -> int:
+    def embedding_width(self, recorded: int | None = None) -> int:
         """It is never guessed: a wrong one has brought servers down."""
         told = self.target.card.get("hidden_size")
-        for width in (self.hidden_size, told, self.reference and self.reference.model.hidden_size):
+        ours = self.reference and self.reference.model.hidden_size
+        for width in (self.hidden_size, told, ours, recorded):
             if isinstance(width, int) and 0 < width <= MAX_WIDTH:
                 return width
         raise CannotRunError(

@@ -27,6 +27,7 @@ INTERRUPTED = "The audit was interrupted."
 class Address(NamedTuple):
     connection: Connection
     model: str | None
+    recorded: str | None = None  # the model of a report, which is the default if it is listed
 
 
 @dataclass(frozen=True)

@@ -33,10 +33,10 @@ class Target:
     penalises: bool = False  # by default, so that greedy answers pass over the likeliest token
 
     @classmethod
-    def probe(cls, connection: Connection, model: str | None) -> Self:
+    def probe(cls, connection: Connection, model: str | None, recorded: str | None) -> Self:
         """Learns all that from a few small requests."""
         with blaming(connection.url):
-            target = cls(connection, *_find_model(connection, model), has_chat=True)
+            target = cls(connection, *_find_model(connection, model, recorded), has_chat=True)
             try:
                 reply = connection.fetch(target._call(_HELLO, ""))
             except RefusedError as refusal:
@@ -105,14 +105,17 @@ class Target:
         return Call("/v1/completions", body | {"prompt": ask.plain_prompt}, is_optional)
 
 
-def _find_model(connection: Connection, model: str | None) -> tuple[str, Json]:
+def _find_model(
+    connection: Connection, model: str | None, recorded: str | None
+) -> tuple[str, Json]:
     try:
         cards = {card["id"]: card for card in connection.fetch(Call("/v1/models"))["data"] or ()}
     except RefusedError as refusal:
         if model is None:
             raise RemoteError(f"{refusal} Check the URL, or name a model.") from refusal
         cards = {}
-    if not isinstance(name := model or next(iter(cards), None), str):
+    default = recorded if recorded in cards else next(iter(cards), None)
+    if not isinstance(name := model or default, str):
         raise RemoteError(f"{connection.url} lists no model. Name one.")
     # llama.cpp answers to any name, and lists just one.
     first: Json = next(iter(cards.values()), {})

@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from samebit.audit.asks import Ask, Strict
-from samebit.audit.lab import Lab
+from samebit.audit.lab import CannotRunError, Lab
 from samebit.audit.rules import RULES, Exchange, Rule, Ruling
 
 Step = Annotated[tuple[Ask, ...], Field(min_length=1, max_length=16)]  # all sent at once
@@ -70,6 +70,9 @@ class Trial:
         self.outcomes.append(Outcome(case, rule(self.lab, *subjects)))
 
     def replay(self, case: Case) -> Outcome:
+        for rows in (ask.embeddings for step in case.steps for ask in step if ask.embeddings):
+            if (width := self.lab.embedding_width(rows.width)) != rows.width:
+                raise CannotRunError(f"Its embeddings are {rows.width} wide, and not {width}.")
         sent = {e.ask.label: e for step in case.steps for e in self.send_at_once(*step)}
         ruling = RULES[case.rule](self.lab, *(sent[label] for label in case.subjects))
         self.outcomes.append(outcome := Outcome(case, ruling))

@@ -76,10 +76,12 @@ def audit(
     with blaming_files(replay or Path()):
         earlier = read_report(replay) if replay else None
     second = against and Connection(against, against_api_key, timeout, "--against-api-key")
+    servers = (earlier.server, earlier.against) if earlier else (None, None)
+    recorded = [server.model if server else None for server in servers]
     plan = Plan(
-        Address(Connection(url, api_key, timeout, "--api-key"), model),
+        Address(Connection(url, api_key, timeout, "--api-key"), model, recorded[0]),
         earlier.seed if earlier else secrets.randbelow(10**6) if seed is None else seed,
-        Address(second, against_model or model) if second else None,
+        Address(second, against_model or model, recorded[1]) if second else None,
         *(reference, hidden_size, check or (), earlier),
     )
     with Live(Spinner("dots", "Connecting"), console=Console(stderr=True), transient=True) as live:
