@@ -11,6 +11,7 @@ import pytest
 from samebit.audit import connection
 from samebit.audit.run import NOT_RUN
 from tests.support import planted
+from tests.support.answers import SMOL
 from tests.support.mocks import mock_server, relay
 from tests.support.servers import server_thread
 
@@ -161,6 +162,22 @@ def test_two_deployments_that_round_differently(audit, healthy, roomy):
         assert audit.status == 2 and "--against-api-key" in audit.report["error"]
         verdicts = audit(healthy.url, *flags, "--against-api-key", "two", checks=["against"])
     assert verdicts["against"] in ("drift", "diverged")
+
+
+def test_tokens_that_are_spelt_otherwise_are_not_rescored_as_they_stand(audit):
+    def without_spaces(reply, _):  # as SGLang and vLLM spell the tokens of SentencePiece
+        for entry in (reply["choices"][0]["logprobs"] or {}).get("content", ()):
+            for item in (entry, *entry["top_logprobs"]):
+                item.update(token=item["token"].replace(" ", ""), bytes=None)
+
+    def as_reasoning(reply, _):  # whose markers are gone
+        reply["choices"][0] |= {"message": {"reasoning": "zebra of the the"}, "logprobs": None}
+
+    with server_thread(SMOL) as server:
+        for edit in (without_spaces, as_reasoning):
+            with mock_server(edited(relay(server, max_tokens=8), edit)) as url:
+                verdicts = audit(url, "--reference", SMOL, checks=["reference"])
+            assert verdicts == {"reference": "skipped"} and not audit.report["error"]
 
 
 def test_another_template_is_not_called_corrupt(audit, healthy, roomy):

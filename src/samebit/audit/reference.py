@@ -28,11 +28,12 @@ class Reference:
 
     def output_ids(self, answer: Answer) -> list[int]:
         """The server's own tokens, as far as they are ours. A text alone is tokenized afresh."""
-        if not answer.tokens:
+        if not answer.tokens and not answer.has_reasoning:  # which has lost its markers
             return self.model.tokenizer.encode(answer.text, add_special_tokens=False)
         ids = []
         for token in answer.tokens:
-            if token.text == END or token.text not in self._ids:
+            # Most servers write U+FFFD for any part of a character.
+            if token.text == END or "\ufffd" in token.text or token.text not in self._ids:
                 break
             ids.append(self._ids[token.text])
         return ids

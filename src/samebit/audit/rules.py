@@ -170,6 +170,8 @@ def agrees_with_reference(lab: Lab, exchange: Exchange) -> Ruling:
     if answer.prompt_tokens not in (None, len(prompt)):
         lengths = f"{answer.prompt_tokens} tokens of the prompt, and the reference {len(prompt)}"
         return _about(skipped(f"The server made {lengths}: the templates or tokenizers differ."))
+    if " " in answer.text.strip() and not any(" " in token.text for token in answer.tokens):
+        answer = answer.model_copy(update={"tokens": []})  # " sea" is spelt "sea" or "Ġsea"
     if not (ids := reference.output_ids(answer)):
         return _about(skipped("The answer has no tokens that the reference can score."))
     scores = reference.score(prompt, ids)
@@ -193,7 +195,7 @@ def _by_scores(theirs: Answer, ours: Answer) -> Grade:
 def _by_text(ours: Answer) -> Grade:
     strays = [place for place, token in enumerate(ours.tokens) if token.shortfall > 0]
     if not strays:
-        return skipped("The text is the reference's own, but the server gives no logprobs.")
+        return skipped("The text is the reference's own, but has no logprobs to compare.")
     share = fmean(token.shortfall > LINE for token in ours.tokens)
     reason = f"The reference prefers another token at {len(strays)} of {len(ours.tokens)} places."
     verdict = "corrupt" if share > _STRAY_SHARE else "diverged"
