@@ -2,7 +2,10 @@
 
 import itertools
 import json
+import os
 import socket
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -219,6 +222,15 @@ def test_a_failure_keeps_the_finished_checks(audit, healthy, capsys, monkeypatch
     assert audit.status == 2 and words in shown.err and words in audit.report["error"]
     assert "exact" in shown.out and "did not finish" in page.read_text()
     assert "hunter2" not in shown.out + shown.err + page.read_text() + audit.path.read_text()
+
+
+def test_a_closed_pipe_does_not_lose_the_report(audit, healthy):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = ("-m", "samebit", "audit", healthy.url, "--check=salts", "--json", audit.path)
+    with os.fdopen(writer, "wb") as closed:
+        subprocess.run([sys.executable, *words], stdout=closed)
+    assert json.loads(audit.path.read_text())["checks"][0]["verdict"] == "exact"
 
 
 def test_a_passing_429_is_waited_out(audit, healthy):

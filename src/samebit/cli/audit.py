@@ -86,8 +86,10 @@ def audit(
     )
     with Live(Spinner("dots", "Connecting"), console=Console(stderr=True), transient=True) as live:
         report = run_audit(plan, lambda report, name: live.update(_progress(report, name)))
-    _show(report)
-    _write(report, json, html)
+    try:
+        _show(report)
+    finally:  # a pipe may have closed
+        _write(report, json, html)
     if report.error:
         raise RemoteError(report.error)
     if all(result.verdict == "skipped" for result in report.checks):
