@@ -67,7 +67,7 @@ def test_chunks_that_hold_several_tokens_are_pointed_out(capsys):
         usage = {"prompt_tokens": 37, "completion_tokens": body["max_tokens"]}
         return 200, event(choices=[{}]) + event(choices=[{}], usage=usage)
 
-    with mock_server(merging) as url:
+    with mock_server(answer=merging) as url:
         assert run(["bench", url, "--workload", SMALL, "--no-peaks", "--rounds", "1"]) == 0
     assert re.search(r"Tokens in a chunk +2\.00", capsys.readouterr().out)
 
