@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv. All it takes is Python 3.11+ and a C++20 compiler.
 PYTHON ?= python3
-MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+SMOL := HuggingFaceTB/SmolLM2-135M-Instruct
+MODEL ?= $(SMOL)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
@@ -9,7 +10,7 @@ EXTRA_TESTS := reference or clients or browser or emulated or examples or packag
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: serve chat test test-extras lint format bench
+.PHONY: serve chat test test-extras test-cluster lint format bench
 
 serve: .venv/.samebit
 	$(BIN)/samebit serve $(MODEL) $(ARGS)
@@ -18,10 +19,16 @@ chat: .venv/.samebit
 	$(BIN)/samebit chat $(MODEL) $(ARGS)
 
 test: .venv/.samebit .venv/.group-test
-	$(PYTEST) --dist worksteal -m "not ($(EXTRA_TESTS))" $(ARGS)
+	$(PYTEST) --dist worksteal -m "not ($(EXTRA_TESTS) or cluster)" $(ARGS)
 
 test-extras: .venv/.samebit .venv/.group-test .venv/.group-extras
 	$(PYTEST) --dist loadgroup -m "$(EXTRA_TESTS)" $(ARGS)
+
+# Ray may look for outside addresses by itself, so it gets a network with no way out.
+test-cluster: .venv/.samebit .venv/.group-test .venv/.group-extras
+	$(BIN)/python -c 'from samebit.loading.hub import ModelSource as M; M("$(SMOL)").fetch_weights()'
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+	  env HF_HUB_OFFLINE=1 $(BIN)/pytest -q -m cluster $(ARGS)
 
 lint: .venv/.samebit .venv/.group-lint
 	$(BIN)/ruff check .

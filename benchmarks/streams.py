@@ -5,6 +5,7 @@ import time
 
 from samebit import EngineArgs, SamplingParams
 from samebit.bench.rounds import DEFAULT_TOKEN_IDS
+from samebit.engine.args import checked
 from samebit.engine.startup import build_engine
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
@@ -20,7 +21,7 @@ def random_ids(count: int) -> list[int]:
 
 class Stepped:
     def __init__(self, model: str, **settings: object) -> None:
-        self.admission, self.engine = build_engine(EngineArgs(model, **settings))
+        self.admission, self.engine, *_ = build_engine(checked(EngineArgs(model, **settings)))
         self.tokens: list[int] = []
         self.add(random_ids(32), greedy(2))  # touches the weights and the buffers
         while self.busy:

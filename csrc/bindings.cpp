@@ -56,10 +56,26 @@ Draw draw_from(nb::handle object) {
   return draw;
 }
 
+// The arrays that `function` is given are valid only during the call.
+Exchange exchange_by(nb::callable function) {
+  return [function](Rows in, Rows out) {
+    const nb::gil_scoped_acquire held;
+    const auto view = [](Rows rows) {
+      return nb::ndarray<nb::numpy, float>(rows.data, {size_t(rows.count), size_t(rows.width)})
+          .cast(nb::rv_policy::reference);
+    };
+    function(view(in), view(out));
+  };
+}
+
+using PythonJoin = std::optional<std::pair<int, nb::callable>>;
 using PythonQuery = std::tuple<int, nb::object, std::optional<int>>;
 
 std::vector<std::optional<Pick>> pick(Device& device, const Matrix& head, const Buffer& hidden,
-                                      const std::vector<PythonQuery>& given) {
+                                      const std::vector<PythonQuery>& given,
+                                      const PythonJoin& given_join) {
+  std::optional<Join> join;
+  if (given_join) join = {given_join->first, exchange_by(given_join->second)};
   std::vector<Query> queries;
   queries.reserve(given.size());
   for (const auto& [row, token, top_count] : given) {
@@ -70,7 +86,7 @@ std::vector<std::optional<Pick>> pick(Device& device, const Matrix& head, const 
     }
   }
   const nb::gil_scoped_release released;
-  return pick_tokens(device, head, hidden, queries);
+  return pick_tokens(device, head, hidden, queries, join);
 }
 
 using PythonChunk =
@@ -178,6 +194,8 @@ void bind_program(nb::module_& module) {
       .def("rope", &Program::rope)
       .def("attention", &Program::attention, "queries"_a, "keys"_a, "values"_a, "cache"_a,
            "window"_a.none(), "key_bias"_a.none(), "out"_a)
+      .def("exchange", [](Program& self, Program::BufferPtr x, nb::callable function,
+                          Program::BufferPtr out) { self.exchange(x, exchange_by(function), out); })
       .def("narrow", &Program::narrow)
       .def("run", &run);
 }
@@ -201,7 +219,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>())
-      .def("pick", &pick)
+      .def("pick", &pick, "head"_a, "hidden"_a, "queries"_a, "join"_a.none())
       .def("multiply_add", &Device::multiply_add, WithoutGil())
       .def(
           "read_memory",

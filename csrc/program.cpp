@@ -139,6 +139,12 @@ void Program::attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
   });
 }
 
+void Program::exchange(BufferPtr x, Exchange function, BufferPtr out) {
+  for (const BufferPtr& buffer : {x, out}) expect(buffer, buffer->width);
+  ops_.push_back(
+      [=](const Turn&, Batch& batch) { function(x->rows(batch.rows()), out->rows(batch.rows())); });
+}
+
 void Program::narrow(std::vector<BufferPtr> live) {
   for (const BufferPtr& buffer : live)
     require(buffer && buffer->capacity >= capacity_, "a buffer is missing or too small");

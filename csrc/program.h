@@ -36,6 +36,7 @@ class Program {
   void attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
                  std::shared_ptr<KVLayer> cache, std::optional<int> window, RotatedBias key_bias,
                  BufferPtr out);
+  void exchange(BufferPtr x, Exchange function, BufferPtr out);
   // From here on only the kept rows are computed. `live` are the buffers that later ops read.
   void narrow(std::vector<BufferPtr> live);
 

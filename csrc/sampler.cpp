@@ -328,11 +328,13 @@ void check(const Query& query, int rows, int vocabulary) {
 
 std::vector<std::optional<Pick>> pick_tokens(Device& device, const Matrix& head,
                                              const Buffer& hidden,
-                                             const std::vector<Query>& queries) {
+                                             const std::vector<Query>& queries,
+                                             const std::optional<Join>& join) {
   const PackedMatrix& weight = head.packed_for(device.kernels);
-  const int vocabulary = weight.outputs, width = weight.inputs;
+  const int vocabulary = join ? join->vocabulary : weight.outputs, width = weight.inputs;
   require(hidden.width == width, "the hidden states do not fit the head");
   require(vocabulary <= kLargestVocabulary, "the vocabulary is too large");
+  require(vocabulary >= weight.outputs, "the head has more outputs than the vocabulary");
   std::vector<std::optional<Pick>> picks(queries.size(), Pick{});
   for (size_t i = 0; i < queries.size(); ++i) {
     check(queries[i], hidden.capacity, vocabulary);
@@ -340,17 +342,20 @@ std::vector<std::optional<Pick>> pick_tokens(Device& device, const Matrix& head,
   }
 
   const Device::Turn turn(device);
-  auto* inputs = reinterpret_cast<float*>(
-      turn.workspace.reserve(size_t(width + vocabulary) * kRowsAtOnce * sizeof(float)));
+  const size_t floats = size_t(width) + vocabulary + (join ? weight.outputs : 0);
+  auto* inputs =
+      reinterpret_cast<float*>(turn.workspace.reserve(floats * kRowsAtOnce * sizeof(float)));
   float* logits = inputs + size_t(width) * kRowsAtOnce;
+  float* part = join ? logits + size_t(vocabulary) * kRowsAtOnce : logits;
   for (size_t first = 0; first < queries.size(); first += kRowsAtOnce) {
     const int rows = static_cast<int>(std::min<size_t>(kRowsAtOnce, queries.size() - first));
     for (int i = 0; i < rows; ++i) {
       std::copy_n(hidden.data() + size_t(queries[first + i].row) * width, width,
                   inputs + size_t(i) * width);
     }
-    const Projection projection{&weight, nullptr, logits};
+    const Projection projection{&weight, nullptr, part};
     turn.linear({inputs, rows, width}, &projection, 1);
+    if (join) join->function({part, rows, weight.outputs}, {logits, rows, vocabulary});
     turn.pool.run(rows, RowSampler::scratch_bytes(vocabulary), [&](int i, std::byte* scratch) {
       RowSampler sampler(turn.kernels, vocabulary, scratch);
       std::optional<Pick>& pick = picks[first + i];

@@ -37,9 +37,16 @@ struct Pick {
   std::vector<std::pair<int, float>> top;
 };
 
+// From a part of the head's logits to all of them.
+struct Join {
+  int vocabulary;
+  Exchange function;
+};
+
 // A query has no pick if its logits are not finite, or if every token is masked.
 std::vector<std::optional<Pick>> pick_tokens(Device& device, const Matrix& head,
                                              const Buffer& hidden,
-                                             const std::vector<Query>& queries);
+                                             const std::vector<Query>& queries,
+                                             const std::optional<Join>& join);
 
 }  // namespace samebit

@@ -1,6 +1,7 @@
 // The memory that ops write: activations and the KV cache.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "device.h"
@@ -22,6 +23,9 @@ class Buffer {
  private:
   Pages pages_;
 };
+
+// Fills `out` from `in`, row for row, outside the kernels. Ranks trade their parts this way.
+using Exchange = std::function<void(Rows in, Rows out)>;
 
 // One layer's keys and values. It takes RAM only as its slots are written.
 class KVLayer {

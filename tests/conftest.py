@@ -1,6 +1,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -16,6 +17,11 @@ _COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=40, derandomize=True, **_COMMON)
 settings.register_profile("long", max_examples=1000, **_COMMON)
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cluster") and psutil.net_if_addrs().keys() != {"lo"}:
+        pytest.fail("This needs a network with no way out: make test-cluster.", pytrace=False)
 
 
 @pytest.fixture(scope="session")

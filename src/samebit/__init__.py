@@ -5,8 +5,6 @@ The names exported here, the command line and the HTTP routes are the public int
 
 from samebit.engine.adapters import LoRARequest
 from samebit.engine.args import AsyncEngineArgs, EngineArgs
-from samebit.engine.async_llm import AsyncLLM
-from samebit.engine.llm import LLM
 from samebit.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from samebit.engine.prompts import EmbedsPrompt, TextPrompt, TokensPrompt
 from samebit.errors import (
@@ -18,6 +16,8 @@ from samebit.errors import (
     SamebitError,
 )
 from samebit.inputs.embeddings import InputEmbeddings
+from samebit.library.async_llm import AsyncLLM
+from samebit.library.llm import LLM
 from samebit.sampling.params import RequestOutputKind, SamplingParams
 from samebit.sampling.structured import GuidedDecodingParams, StructuredOutputsParams
 from samebit.version import __version__

@@ -158,6 +158,17 @@ def test_a_random_model_is_not_sane(audit, healthy):
     assert (audit.status, len(audit.asks("sanity"))) == (1, 1)
 
 
+@pytest.mark.parametrize(("needs", "verdict"), [(300, "exact"), (2000, "corrupt")])
+def test_a_model_gets_room_to_reason_before_it_is_said_to_run_on(audit, needs, verdict):
+    def answer(body):
+        reason = "stop" if body["max_tokens"] >= needs else "length"
+        choice = {"message": {"content": "Let me see."}, "finish_reason": reason}
+        return 200, json.dumps({"choices": [choice]})
+
+    with mock_server(answer) as url:
+        assert audit(url, checks=["sanity"]) == {"sanity": verdict}
+
+
 def test_two_deployments_that_round_differently(audit, healthy, roomy):
     with server_thread(roomy, kv_cache_dtype="fp8", http={"api_keys": ["two"]}) as narrow:
         flags = ("--against", narrow.url, "--api-key", "two")
@@ -229,7 +240,7 @@ def test_a_closed_pipe_does_not_lose_the_report(audit, healthy):
     os.close(reader)
     words = ("-m", "samebit", "audit", healthy.url, "--check=salts", "--json", audit.path)
     with os.fdopen(writer, "wb") as closed:
-        subprocess.run([sys.executable, *words], stdout=closed)
+        subprocess.run([sys.executable, *words], stdout=closed, check=True)
     assert json.loads(audit.path.read_text())["checks"][0]["verdict"] == "exact"
 
 

@@ -157,7 +157,7 @@ class TestOnRealWeights:
             for i, entry in zip(choice.token_ids, choice.logprobs, strict=True)
         ]
         assert (output.system_fingerprint, choice.text, logprobs) == (
-            "samebit-f32-v1-f76fdd7b579ecb2a",
+            "samebit-f32-v1-42183e784a8d980f",
             "\u2019s increasing",
             ["-0x1.a199740000000p+2", "-0x1.e165d40000000p-3", "-0x1.eb2f620000000p+2"],
         )

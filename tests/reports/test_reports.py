@@ -96,12 +96,13 @@ class TestVllm9441SeededNeighboursChangedSpeculatedAnswers:
         assert temperature or outputs[0].outputs[0].stop_reason == "mud."
 
 
+@pytest.mark.cluster
 def test_vllm_13133_an_fp8_checkpoint_with_an_fp8_cache_gave_noise(tmp_path):
     config, stored, _ = quantize(*smol(), "compressed, channel")
     flags = (
         "--dtype auto --max-num-seqs 512 --gpu-memory-utilization 0.9 --enable-prefix-caching "
         "--swap-space 16 --disable-log-stats --disable-log-requests --trust-remote-code "
-        "--kv-cache-dtype fp8"
+        "--kv-cache-dtype fp8 -tp 2"
     )
     with server_process(write_like_smol(tmp_path, config, stored), *flags.split()) as server:
         body = {

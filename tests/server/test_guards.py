@@ -133,7 +133,7 @@ def test_a_huge_request_does_not_starve_another(tiny, huge):
             turnstile.hold_at(step + 2)
             assert small.result()["choices"]
         wait_until(lambda: not background._mailboxes)
-        assert background.stats.waiting == background.engine.scheduler.pool.held == 0
+        assert background.stats.load().waiting == background.engine.scheduler.pool.held == 0
 
 
 def test_a_reader_that_stops_reading_is_dropped(tiny, monkeypatch, caplog):

@@ -9,9 +9,9 @@ from tests.support.checkpoints import numbers, tiny_config, tiny_tensors
 TARGETS = ["q_proj", "v_proj", "down_proj"]
 
 
-def adapter_tensors(label, targets=TARGETS, rank=5):
+def adapter_tensors(label, targets=TARGETS, rank=5, base=None):
     tensors = {}
-    for name, weight in tiny_tensors(tiny_config()).items():
+    for name, weight in (base or tiny_tensors(tiny_config())).items():
         if name.split(".")[-2] in targets:
             prefix, (outputs, inputs) = (
                 f"base_model.model.{name.removesuffix('.weight')}",

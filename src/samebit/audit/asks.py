@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from samebit.inputs.torch_file import write_torch_tensor
 
-MAX_WIDTH = 2**16
+MAX_WIDTH, MOST_TOKENS = 2**16, 1024
 Text = Annotated[str, Field(max_length=2**15)]
 
 
@@ -48,7 +48,7 @@ class Ask(Strict):
     prompt: Text | None = None
     embeddings: Embeddings | None = None
 
-    max_tokens: int = Field(32, ge=1, le=256)
+    max_tokens: int = Field(32, ge=1, le=MOST_TOKENS)
     temperature: float = Field(0.0, ge=0, le=2)
     top_p: float = Field(1.0, gt=0, le=1)
     seed: int | None = Field(None, ge=0, lt=2**31)

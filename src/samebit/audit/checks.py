@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from samebit.audit import rules
-from samebit.audit.asks import Ask, Embeddings
+from samebit.audit.asks import MOST_TOKENS, Ask, Embeddings
 from samebit.audit.lab import CannotRunError
 from samebit.audit.prompts import Prompts
 from samebit.audit.trial import Trial
@@ -120,6 +120,9 @@ def sanity(trial: Trial, prompts: Prompts) -> None:
     for exchange in (*short, long):
         trial.judge(rules.sane, exchange)
     if trial.lab.target.has_chat:
+        if all(exchange.answer.finish_reason == "length" for exchange in short):
+            # Its template may have opened a reasoning that the reply does not mark.
+            short.append(trial.send(short[0].ask, "with room to reason", max_tokens=MOST_TOKENS))
         trial.judge(rules.stops, *short)
 
 

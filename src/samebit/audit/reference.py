@@ -6,7 +6,7 @@ from samebit.audit.answers import END, Answer, Token, spelling
 from samebit.audit.asks import Ask
 from samebit.audit.target import TOP_COUNT
 from samebit.engine.args import EngineArgs
-from samebit.engine.background import BackgroundEngine
+from samebit.launch import open_engine
 from samebit.sampling.params import RequestOutputKind, SamplingParams
 
 _SCORE = SamplingParams(
@@ -17,7 +17,7 @@ _SCORE = SamplingParams(
 class Reference:
     def __init__(self, model: str) -> None:
         args = EngineArgs(model, disable_log_stats=True, disable_log_requests=True)
-        self._engine = BackgroundEngine(args)
+        self._engine = open_engine(args)
         self.model = self._engine.model
 
     def prompt_ids(self, ask: Ask, *, as_chat: bool) -> list[int]:

@@ -87,6 +87,13 @@ class KVShape(NamedTuple):
     head_dim: int
 
 
+class Exchange(NamedTuple):
+    """Makes rows of `width` from other rows, outside the back end. Ranks trade their parts so."""
+
+    width: int
+    function: Callable[[Any, Any], None]  # fills its second array from its first
+
+
 class Ops(Protocol):
     """The ops on one batch. `samebit.spec` defines their results on a CPU."""
 
@@ -125,6 +132,8 @@ class Ops(Protocol):
         A large `key_bias` would use up all of FP8's precision, so that cache leaves it out.
         """
 
+    def exchange(self, x: Tensor, exchange: Exchange) -> Tensor: ...
+
 
 class Forward(Protocol):
     """A compiled forward pass. It holds the output of its last run."""
@@ -134,14 +143,26 @@ class Forward(Protocol):
     ) -> Sequence[int]:
         """Returns the rows whose keys or values were not finite."""
 
-    def pick(self, head: Matrix, queries: Sequence[Query]) -> Sequence[Pick | None]:
-        """Rows count through the whole batch. A row whose logits are not finite has no pick."""
+    def pick(
+        self, head: Matrix, queries: Sequence[Query], join: Exchange | None = None
+    ) -> Sequence[Pick | None]:
+        """Rows count through the whole batch. A row whose logits are not finite has no pick.
+
+        If `head` gives only a part of the logits, `join` makes them whole.
+        """
 
     def output(self, rows: Sequence[int]) -> Floats:
         """A copy of these rows."""
 
 
-class Backend(Protocol):
+class MatrixMaker(Protocol):
+    def matrix(
+        self, weight_type: WeightType, outputs: int, inputs: int, group: int | None = None
+    ) -> Matrix:
+        """In FP8, each `group` inputs of a row share a scale. By default the whole row does."""
+
+
+class Backend(MatrixMaker, Protocol):
     @property
     def arithmetic(self) -> str:
         """The name of the arithmetic, for `system_fingerprint`."""
@@ -149,11 +170,6 @@ class Backend(Protocol):
     @property
     def description(self) -> str:
         """What runs the ops, for the start-up log."""
-
-    def matrix(
-        self, weight_type: WeightType, outputs: int, inputs: int, group: int | None = None
-    ) -> Matrix:
-        """In FP8, each `group` inputs of a row share a scale. By default the whole row does."""
 
     def adapter(self, updates: Sequence[LowRankUpdate]) -> Adapter: ...
 

@@ -31,7 +31,7 @@ class Job:
             on_row()
 
         work = partial(answer, self.api, settings=self.settings)
-        await work_through(self.entries, work, write, self.api.engine.args.max_num_seqs)
+        await work_through(self.entries, work, write, self.api.engine.args.total_num_seqs)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -86,10 +87,9 @@ def audit(
     )
     with Live(Spinner("dots", "Connecting"), console=Console(stderr=True), transient=True) as live:
         report = run_audit(plan, lambda report, name: live.update(_progress(report, name)))
-    try:
+    with suppress(SystemExit):  # Rich's answer to a closed pipe, whose status looks like a verdict
         _show(report)
-    finally:  # a pipe may have closed
-        _write(report, json, html)
+    _write(report, json, html)
     if report.error:
         raise RemoteError(report.error)
     if all(result.verdict == "skipped" for result in report.checks):

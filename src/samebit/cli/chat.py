@@ -15,6 +15,7 @@ from samebit.cli.logs import log_to_stderr
 from samebit.engine.args import EngineArgs
 from samebit.engine.background import BackgroundEngine
 from samebit.errors import GenerationError, InvalidRequestError
+from samebit.launch import open_engine
 from samebit.sampling.params import RequestOutputKind, SamplingParams
 
 _GREETING = (
@@ -39,7 +40,7 @@ def chat(
     given = {"temperature": temperature, "max_tokens": max_tokens}
     settings = {name: value for name, value in given.items() if value is not None}
     SamplingParams(**settings)  # type: ignore[arg-type]  # refuse a bad value before loading
-    with closing(BackgroundEngine(args)) as engine:
+    with closing(open_engine(args)) as engine:
         params = SamplingParams(
             **{"max_tokens": None, **engine.model.sampling_defaults, **settings}
         )

@@ -17,7 +17,7 @@ from samebit.version import __version__
 
 # As in vLLM, these flags take every word up to the next flag.
 _LIST_FLAGS = {"--served-model-name", "--lora-modules", "--api-key"}
-_SHORT_FLAGS = {"-tp": "--tensor-parallel-size"}
+_SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-dp": "--data-parallel-size"}
 _CLIENTS = {"audit", "bench"}  # they take one key, which a URL may follow
 _JUDGES = {"audit", "verify"}  # their exit status 1 is a verdict
 

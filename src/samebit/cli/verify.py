@@ -68,7 +68,9 @@ def verify(
             if verdicts:
                 print(json.dumps(result.as_json()), file=verdicts)
 
-        asyncio.run(work_through(chain([first], entries), verifier.verify, take, args.max_num_seqs))
+        asyncio.run(
+            work_through(chain([first], entries), verifier.verify, take, args.total_num_seqs)
+        )
     print(", ".join(f"{count} {_words(verdict)}" for verdict, count in sorted(counts.items())))
     if counts["authentic"] < counts.total():
         raise typer.Exit(_SOME_ALTERED if counts["altered"] else _SOME_UNCHECKED)

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from samebit.backends.base import Adapter
 from samebit.errors import InvalidRequestError, ModelError, brief
+from samebit.loading.adapter_data import AdapterData
 from samebit.loading.hub import ModelSource
-from samebit.loading.lora import CONFIG_FILE, WEIGHTS_FILE, LoadedAdapter
+from samebit.loading.lora import CONFIG_FILE, WEIGHTS_FILE
 
 # A file may be written twice within one tick of its clock, so a young timestamp proves nothing.
 _SETTLED_NANOSECONDS = 2 * 10**9
@@ -29,14 +31,26 @@ class LoRARequest:
     lora_path: str | os.PathLike[str] = ""
 
 
+@dataclass(frozen=True)
+class LoadedAdapter:
+    digest: str
+    weights: Adapter  # in the form that the engine's executor takes
+
+
 class AdapterStore:
     """Safe to share between threads. An adapter lives for as long as anything refers to it."""
 
-    def __init__(self, read: Callable[[Path], LoadedAdapter] | None, keep: int) -> None:
+    def __init__(
+        self,
+        read: Callable[[Path], AdapterData] | None,
+        prepare: Callable[[AdapterData], Adapter],
+        keep: int,
+    ) -> None:
         self._read = read
+        self._prepare = prepare
         self._keep = keep
         self._by_digest: WeakValueDictionary[str, LoadedAdapter] = WeakValueDictionary()
-        self._by_files: OrderedDict[object, LoadedAdapter] = OrderedDict()  # the recently used
+        self._recent: OrderedDict[object, LoadedAdapter] = OrderedDict()  # by stamp, or by digest
         self._lock = threading.Lock()
 
     def resolve(self, request: object) -> LoadedAdapter | None:
@@ -58,16 +72,30 @@ class AdapterStore:
             folder = ModelSource(path, files=[CONFIG_FILE, WEIGHTS_FILE]).folder
             stamp = _stamp(folder)
             with self._lock:
-                adapter = self._by_files.pop(stamp, None) or self._read(folder)
-                adapter = self._by_digest.setdefault(adapter.digest, adapter)
+                adapter = self._recent.pop(stamp, None) or self._of(self._read(folder))
                 if stamp and stamp == _stamp(folder):
-                    self._by_files[stamp] = adapter
-                if len(self._by_files) > self._keep:
-                    self._by_files.popitem(last=False)
+                    self._remember(stamp, adapter)
         except ModelError as error:
             message = f"Cannot load the adapter {brief(path, 200)}. {error}"
             raise InvalidRequestError(message, "lora_path") from error
         return adapter
+
+    def adopt(self, digest: str, fetch: Callable[[], AdapterData]) -> LoadedAdapter:
+        """One that another process has read."""
+        with self._lock:
+            self._remember(digest, adapter := self._by_digest.get(digest) or self._of(fetch()))
+        return adapter
+
+    def _of(self, data: AdapterData) -> LoadedAdapter:
+        if (adapter := self._by_digest.get(data.digest)) is None:
+            self._by_digest[data.digest] = adapter = LoadedAdapter(data.digest, self._prepare(data))
+        return adapter
+
+    def _remember(self, key: object, adapter: LoadedAdapter) -> None:
+        self._recent[key] = adapter
+        self._recent.move_to_end(key)
+        if len(self._recent) > self._keep:
+            self._recent.popitem(last=False)
 
 
 def _stamp(folder: Path) -> object:

@@ -5,18 +5,26 @@ All of it runs on the caller's side, before the step loop hears of the request.
 
 import dataclasses
 import hashlib
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from samebit.engine.adapters import AdapterStore
+from samebit.engine.adapters import AdapterStore, LoadedAdapter
 from samebit.engine.form import Demands, Form, resolve_form
 from samebit.engine.prompts import Prompt, ReadPrompt, read_prompt
 from samebit.engine.served import ServedModel
 from samebit.errors import InvalidRequestError, brief
-from samebit.loading.lora import LoadedAdapter
 from samebit.sampling.params import SamplingParams
 from samebit.sampling.seeds import derived_seed, fresh_seed
 from samebit.step import ModelInput
+
+
+@dataclass
+class Committed:
+    """What a choice has produced."""
+
+    output_ids: list[int] = field(default_factory=list)
+    scored: int = 0  # tokens of the prompt
+    cached_tokens: int | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,6 +46,8 @@ class Request:
     # To check a record: for each choice, the tokens that it is said to have drawn. They are all
     # computed at once, and the choice ends at the first token that it draws otherwise.
     claims: Sequence[tuple[int, ...]] = ()
+    # To go on where another engine stopped: the choices that are unfinished, by number.
+    resumed: Mapping[int, Committed] | None = None
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:

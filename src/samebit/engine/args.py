@@ -161,7 +161,21 @@ class EngineArgs:
     threads: int | None = _setting(
         None,
         _integer(1, 1024),
-        "Compute threads. Default: one for each core that the process may use.",
+        "Compute threads of each rank. Default: one for each core that it may use.",
+    )
+    tensor_parallel_size: int = _setting(
+        1, _integer(1, 256), "Also -tp. Processes that each hold a share of the model."
+    )
+    data_parallel_size: int = _setting(
+        1, _integer(1, 1024), "Also -dp. Replicas on Ray, which take over from one another."
+    )
+    distributed_executor_backend: str | None = _setting(
+        None,
+        _one_of("mp", "ray"),
+        "mp keeps ranks on one machine, and ray spreads them. Default: ray with --ray-address.",
+    )
+    ray_address: str | None = _setting(
+        None, _TEXT, "HOST:PORT of a Ray cluster to join. Default: a local one is started."
     )
     disable_log_stats: bool = _setting(False, _SWITCH, "Do not log throughput every ten seconds.")
     disable_log_requests: bool = _setting(
@@ -185,9 +199,14 @@ class EngineArgs:
     guided_decoding_backend: str = _inert(
         "auto", _one_of("auto", "guidance"), "llguidance is the one back end"
     )
-    tensor_parallel_size: int = _inert(
-        1, _Rule("1", _integer(1, 1).holds), "one process uses all the cores"
-    )
+
+    @property
+    def total_num_seqs(self) -> int:
+        return self.max_num_seqs * self.data_parallel_size
+
+    @property
+    def ranks_on_ray(self) -> bool:
+        return (self.distributed_executor_backend or (self.ray_address and "ray")) == "ray"
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
@@ -238,6 +257,8 @@ def notes_on_inert_settings(args: EngineArgs) -> list[str]:
         notes.append(
             "--swap-space changes nothing: swap is a tier of the prefix cache, which is off."
         )
+    if args.distributed_executor_backend and args.tensor_parallel_size == 1:
+        notes.append("--distributed-executor-backend changes nothing: there is one rank.")
     if args.max_lora_rank and not args.enable_lora:
         notes.append("--max-lora-rank changes nothing without --enable-lora.")
     return notes

@@ -9,12 +9,11 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Seque
 from concurrent.futures import Future
 from functools import partial
 
-from samebit.engine.admission import Request
+from samebit.engine.admission import Admission, Request
 from samebit.engine.args import EngineArgs
-from samebit.engine.core import Delta
+from samebit.engine.core import Core, Delta
 from samebit.engine.mailbox import AsyncMailbox, BlockingMailbox, Mailbox, wake
 from samebit.engine.outputs import RequestOutput
-from samebit.engine.startup import build_engine
 from samebit.engine.stats import Stats
 from samebit.errors import EngineDeadError
 from samebit.sampling.params import RequestOutputKind
@@ -28,8 +27,8 @@ _LONG_BACKLOG = 256  # deltas whose gathering would hold up an event loop
 class BackgroundEngine:
     """Its methods are safe from any thread. Commands take effect between steps, in order."""
 
-    def __init__(self, args: EngineArgs) -> None:
-        self.admission, self.engine = build_engine(args)
+    def __init__(self, args: EngineArgs, admission: Admission, engine: Core) -> None:
+        self.admission, self.engine = admission, engine
         self.args = args
         self.model = self.admission.model
         self.stats = Stats(
@@ -42,13 +41,14 @@ class BackgroundEngine:
         self._death: str | None = None
         self._death_lock = threading.RLock()  # no command may slip in behind the last one
         self._thread = threading.Thread(target=self._run, name="samebit-engine", daemon=True)
+        engine.start(partial(self._commands.put, lambda: None))
         self._thread.start()
 
     def results(self, requests: Sequence[Request]) -> Generator[tuple[int, RequestOutput]]:
         """Outputs with their request's index. Closing the generator aborts what is unfinished."""
         mailbox = BlockingMailbox(self.model, requests)
         try:
-            self._submit(mailbox, paced=False)
+            self.submit(mailbox, paced=False)
             while not mailbox.finished:
                 mailbox.ready.wait()
                 mailbox.ready.clear()
@@ -63,7 +63,7 @@ class BackgroundEngine:
         """As `results`, for an event loop, whose callers must take turns."""
         mailbox = AsyncMailbox(self.model, requests)
         try:
-            self._submit(mailbox, paced=True)
+            self.submit(mailbox, paced=True)
             while not mailbox.finished:
                 await mailbox.ready.wait()
                 mailbox.ready.clear()
@@ -73,6 +73,9 @@ class BackgroundEngine:
         finally:
             if not mailbox.finished:
                 self.abort(requests)
+
+    def submit(self, mailbox: Mailbox, *, paced: bool) -> None:
+        self._send(partial(self._add, mailbox, time.monotonic(), paced))
 
     def abort(self, requests: Iterable[Request]) -> None:
         self._commands.put(partial(self._abort, list(requests)))
@@ -86,15 +89,13 @@ class BackgroundEngine:
     def check_health(self) -> None:
         if self._death is not None:
             raise EngineDeadError(self._death)
+        self.engine.check_health()
 
     def close(self) -> None:
         """Unfinished requests get `EngineDeadError`."""
         self._die(CLOSED)
         if threading.current_thread() is not self._thread:
             self._thread.join()
-
-    def _submit(self, mailbox: Mailbox, *, paced: bool) -> None:
-        self._send(partial(self._add, mailbox, time.monotonic(), paced))
 
     def _send(self, command: Callable[[], object]) -> None:
         with self._death_lock:
@@ -111,10 +112,13 @@ class BackgroundEngine:
     def _run(self) -> None:
         try:
             while self._death is None:
-                if self.engine.scheduler.has_work and self._commands.empty():
+                if self.engine.has_work and self._commands.empty():
                     self._deliver(self.engine.step())
                 else:
                     self._commands.get()()
+        except EngineDeadError as error:
+            logger.error("%s", error)
+            self._die(str(error))
         except Exception as error:
             logger.exception("The engine stopped.")
             self._die(f"The engine stopped on {type(error).__name__}: {error}")
@@ -124,6 +128,7 @@ class BackgroundEngine:
         for mailbox in (waiting := set(self._mailboxes.values())):
             mailbox.put(EngineDeadError(self._death))
         wake(waiting)
+        self.engine.close()
 
     def _add(self, mailbox: Mailbox, arrived: float, paced: bool) -> None:
         self._mailboxes |= dict.fromkeys(mailbox.requests, mailbox)

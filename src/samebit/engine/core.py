@@ -1,18 +1,18 @@
 """The one loop: the scheduler plans a step, the runner executes it, the scheduler commits it."""
 
 import itertools
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol
 
 from samebit.cache.keys import root_key
-from samebit.engine.admission import Request
+from samebit.engine.admission import Committed, Request
 from samebit.engine.served import ServedModel
 from samebit.engine.stopping import TextStopChecker
 from samebit.errors import GenerationError, InvalidRequestError, SamebitError
-from samebit.runner.runner import Runner
+from samebit.runner.runner import Executor
 from samebit.sampling.draw import DrawRule, Pick
 from samebit.scheduler.pacer import Pacer
-from samebit.scheduler.scheduler import Progress, Scheduler
+from samebit.scheduler.scheduler import Progress, Scheduler, SchedulerCounts
 from samebit.scheduler.sequence import Finish, Sequence
 from samebit.speculation.speculator import Speculator
 from samebit.text.grammar import GrammarMasks
@@ -31,6 +31,43 @@ class Delta(NamedTuple):
     error: SamebitError | None = None
 
 
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    kv_usage: float
+    counts: SchedulerCounts
+    replicas: int = 1  # that are up
+    resumed_requests: int = 0
+
+
+class Core(Protocol):
+    """What `BackgroundEngine` drives: an `Engine`, or replicas that each have one."""
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def start(self, wake: Callable[[], None]) -> None:
+        """It calls `wake`, from any thread, if it gets work other than by these methods."""
+
+    def step(self) -> list[Delta]: ...
+
+    def add(self, *requests: Request, paced: bool = False) -> None: ...
+
+    def abort(self, request: Request) -> list[Delta]: ...
+
+    def reset_prefix_cache(self) -> None: ...
+
+    def is_live(self, request: Request) -> bool: ...
+
+    def load(self) -> Load:
+        """From any thread."""
+
+    def check_health(self) -> None:
+        """From any thread. Raises `EngineDeadError` if it cannot take a request now."""
+
+    def close(self) -> None: ...
+
+
 class _Choice(NamedTuple):
     request: Request
     number: int
@@ -45,7 +82,7 @@ class Engine:
         self,
         model: ServedModel,
         scheduler: Scheduler,
-        runner: Runner,
+        runner: Executor,
         speculator: Speculator | None = None,
     ) -> None:
         self.scheduler = scheduler
@@ -57,6 +94,13 @@ class Engine:
         self._sequence_ids = itertools.count()
         self._choices: dict[Sequence, _Choice] = {}
         self._unfinished: dict[Request, dict[Sequence, None]] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work
+
+    def start(self, wake: Callable[[], None]) -> None:
+        """All its work comes by `add`."""
 
     def step(self) -> list[Delta]:
         plan = self.scheduler.schedule(self.speculator.propose if self.speculator else None)
@@ -95,13 +139,27 @@ class Engine:
     def is_live(self, request: Request) -> bool:
         return request in self._unfinished
 
+    def load(self) -> Load:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        waiting = len(scheduler.waiting) + self.pacer.held
+        return Load(len(scheduler.running), waiting, pool.held / pool.capacity, scheduler.counts)
+
+    def check_health(self) -> None:
+        self.runner.check_health()
+
+    def close(self) -> None:
+        self.runner.close()
+
     def _open(self, request: Request) -> Iterable[Sequence]:
         params, grammar = request.params, request.form.grammar
         self._unfinished[request] = {}
         if request.adapter:
             self.runner.adapters[request.adapter.digest] = request.adapter.weights
-        for number in range(params.n):
+        for number, past in (
+            request.resumed or dict.fromkeys(range(params.n), Committed())
+        ).items():
             text = TextStopChecker(self._model, request)
+            text.replay(past.output_ids)
             masks = GrammarMasks(grammar) if grammar else None
             draws = DrawRule(
                 *(params, request.seed, number, request.real_ids, request.stop_ids, masks),
@@ -117,6 +175,9 @@ class Engine:
                 top_count=params.logprobs,
                 prompt_top_count=params.prompt_logprobs if number == 0 else None,
                 claim=request.claims[number] if request.claims else (),
+                output_ids=list(past.output_ids),
+                scored=past.scored,
+                cached_tokens=past.cached_tokens,
             )
             self._choices[sequence] = _Choice(request, number, text, masks)
             self._unfinished[request][sequence] = None

@@ -1,41 +1,32 @@
 """Builds an engine from its settings."""
 
-import hashlib
-import json
-import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from samebit.backends.base import Backend, KVFormat
-from samebit.backends.cpu.machine import memory, usable_cores
+from samebit.backends.base import Backend
+from samebit.backends.cpu.machine import Memory, memory, usable_cores
 from samebit.backends.cpu.selection import open_cpu_backend
-from samebit.engine.adapters import AdapterStore
 from samebit.engine.admission import Admission
-from samebit.engine.args import EngineArgs, checked, flag, notes_on_inert_settings
+from samebit.engine.args import EngineArgs, flag
+from samebit.engine.blueprint import Blueprint, Loaded
 from samebit.engine.core import Engine
-from samebit.engine.costs import ModelCosts
+from samebit.engine.holder import Holder, LocalHolder, Needs, kv_format_of
 from samebit.engine.memory import PoolSize, size, size_pool, swap_pages
-from samebit.engine.served import ServedModel
 from samebit.errors import ConfigError, ModelError
-from samebit.loading.hub import ModelSource
-from samebit.loading.lora import load_adapter
-from samebit.loading.model import open_decoder
-from samebit.loading.settings import ModelSettings, read_settings, validated
-from samebit.runner.runner import Runner, RunnerShape, kv_block_bytes
+from samebit.loading.digests import whole_digest
+from samebit.loading.settings import ModelSettings, validated
+from samebit.runner.runner import RunnerShape
 from samebit.scheduler.budget import SchedulerLimits
 from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.tables import BlockTables
 from samebit.speculation.config import SpeculativeConfig
-from samebit.speculation.setup import Target, prepare_speculator
-from samebit.text.chat_template import ChatTemplate, find_template, find_tool_template
-from samebit.text.grammar import GrammarCompiler
-from samebit.text.tokenizer import Tokenizer
+from samebit.speculation.setup import PendingSpeculator, Target, prepare_speculator
 
-logger = logging.getLogger(__name__)
+OpenHolder: TypeAlias = Callable[[EngineArgs, ModelSettings, Backend, Memory], Holder]
 
 _OLDER_SPECULATION_FLAGS = {
     "speculative_model": "model",
@@ -45,49 +36,47 @@ _OLDER_SPECULATION_FLAGS = {
 }
 
 
-class _Text(NamedTuple):
-    folder: Path
-    tokenizer: Tokenizer
-    template: ChatTemplate | None
-    tool_template: ChatTemplate | None
+class Built(NamedTuple):
+    admission: Admission
+    engine: Engine
+    loaded: Loaded
+    summary: str  # for the log
 
 
-def build_engine(given: EngineArgs) -> tuple[Admission, Engine]:
-    """The cheap checks come first, so that a refusal does not wait for the weights."""
-    started, args = time.monotonic(), checked(given)
-    for note in notes_on_inert_settings(args):
-        logger.warning(note)
-    speculation, backend = _speculative_config(args), open_cpu_backend(args.threads)
-    source = ModelSource(args.model, args.revision)
-    settings = read_settings(
-        source.folder, args.hf_overrides or {}, own_defaults=args.generation_config == "auto"
+def build_engine(
+    args: EngineArgs, open_holder: OpenHolder = LocalHolder, sharers: int = 1
+) -> Built:
+    """From `checked` settings. `sharers` engines have this machine's memory between them.
+
+    The cheap checks come first, so that a refusal does not wait for the weights.
+    """
+    started, speculation = time.monotonic(), speculative_config(args)
+    room = memory().shared_by(sharers)
+    # A drafter runs here, while the ranks wait.
+    threads = args.threads and max(
+        args.threads, min(args.threads * args.tensor_parallel_size, usable_cores())
     )
-    text = _open_text(args, source)
-    decoder, weights = open_decoder(source, settings, backend, args.quantization)
+    backend, blueprint = open_cpu_backend(threads), Blueprint(args)
+    config = blueprint.settings.config
+    holder = open_holder(args, blueprint.settings, backend, room)
 
-    kv_format, block_size, max_rows = _kv_format(args), args.block_size, args.max_num_batched_tokens
+    kv_format, block_size, max_rows = (
+        kv_format_of(args),
+        args.block_size,
+        args.max_num_batched_tokens,
+    )
+    weight_bytes = sum(needs.weight_bytes for needs in holder.needs)
     target = Target(
-        settings.config, text.folder, weights.size_bytes, backend, kv_format, block_size, max_rows
+        config, blueprint.tokenizer_folder, weight_bytes, backend, kv_format, block_size, max_rows
     )
-    drafter = speculation and prepare_speculator(speculation, target)
-    block_bytes = kv_block_bytes(decoder, backend, kv_format, block_size)
-    sized = partial(size_pool, memory=memory(), model_limit=settings.config.context_limit)
-    pool = sized(args, weight_bytes=weights.size_bytes, block_bytes=block_bytes)
-    if drafter:  # it may take blocks, but not shorten the context: that could change an answer
-        pool = sized(
-            replace(args, max_model_len=pool.max_model_len),
-            weight_bytes=weights.size_bytes + drafter.weight_bytes,
-            block_bytes=block_bytes + drafter.block_bytes,
-        )
-    pages = swap_pages(args, block_bytes)
+    drafter = prepare_speculator(speculation, target) if speculation else None
+    pool = _sized(args, holder.needs, drafter, config.context_limit)
+    pages = swap_pages(args, max(needs.block_bytes for needs in holder.needs))
 
-    readers, shape = (
-        args.threads or usable_cores(),
-        RunnerShape(kv_format, pool.blocks, block_size, max_rows),
-    )
-    digest = weights.read(readers)
-    costs = ModelCosts.of(decoder, weights, backend.kv_slot_bytes(decoder.kv_shape, kv_format))
-    model = _served(args, settings, text, pool, backend, digest, costs)
+    shape = RunnerShape(kv_format, pool.blocks, block_size, max_rows)
+    (digests, costs, linear_shapes), runner = holder.load(shape, swaps=pages > 0)
+    loaded = Loaded(backend.arithmetic, whole_digest(*digests), costs, linear_shapes, *pool)
+    admission = blueprint.admission(loaded, holder.prepare)
     tables = BlockTables(
         blocks=pool.blocks,
         block_size=block_size,
@@ -95,30 +84,23 @@ def build_engine(given: EngineArgs) -> tuple[Admission, Engine]:
         swap_pages=pages,
     )
     engine = Engine(
-        model,
+        admission.model,
         Scheduler(SchedulerLimits(args.max_num_seqs, max_rows, costs.token_time), tables),
-        Runner(decoder, backend, shape, swaps=pages > 0),
-        drafter.finish(shape, model.vocab_size, readers) if drafter else None,
+        runner,
+        drafter.finish(shape, config.vocab_size, backend.threads) if drafter else None,
     )
-    logger.info(
-        "Loaded %s (%s) in %.1f s: %s, %s KV pool of %d tokens (up to %s), fingerprint %s.",
-        *(args.model, size(weights.size_bytes), time.monotonic() - started, backend.description),
-        *(kv_format, pool.blocks * block_size, size(pool.blocks * block_bytes), model.fingerprint),
+    pool_bytes = pool.blocks * sum(needs.block_bytes for needs in holder.needs)
+    summary = (
+        f"Loaded {args.model} ({size(weight_bytes)}) in {time.monotonic() - started:.1f} s: "
+        f"{holder.description}, {kv_format} KV pool of {pool.blocks * block_size} tokens "
+        f"(up to {size(pool_bytes)}), fingerprint {admission.model.fingerprint}."
     )
     if drafter:
-        logger.info("Drafting up to %d tokens with %s.", drafter.most_tokens, drafter.description)
-    read = partial(
-        load_adapter, linears=weights.linears, backend=backend, max_rank=args.max_lora_rank
-    )
-    adapters = AdapterStore(read if args.enable_lora else None, args.max_cpu_loras)
-    return Admission(model, adapters, args.seed, args.max_logprobs), engine
+        summary += f" Drafting up to {drafter.most_tokens} tokens with {drafter.description}."
+    return Built(admission, engine, loaded, summary)
 
 
-def _kv_format(args: EngineArgs) -> KVFormat:
-    return "fp8" if args.kv_cache_dtype.startswith("fp8") else "float16"
-
-
-def _speculative_config(args: EngineArgs) -> SpeculativeConfig | None:
+def speculative_config(args: EngineArgs) -> SpeculativeConfig | None:
     given = {
         key: value for key, value in (args.speculative_config or {}).items() if value is not None
     }
@@ -133,66 +115,19 @@ def _speculative_config(args: EngineArgs) -> SpeculativeConfig | None:
         raise ConfigError(str(error)) from error
 
 
-def _open_text(args: EngineArgs, source: ModelSource) -> _Text:
-    folder = ModelSource(args.tokenizer).folder if args.tokenizer else source.folder
-    tokenizer, today = Tokenizer(folder), args.chat_template_date
-    sources = (
-        find_template(folder, args.chat_template),
-        find_tool_template(folder) if args.chat_template is None else None,
+def _sized(
+    args: EngineArgs, needs: Sequence[Needs], drafter: PendingSpeculator | None, model_limit: int
+) -> PoolSize:
+    """By the process that has the least room."""
+    weights, block, room = min(
+        needs, key=lambda own: (own.memory.available_bytes - own.weight_bytes) / own.block_bytes
     )
-    templates = (
-        None if text is None else ChatTemplate(text, tokenizer.special_tokens, today)
-        for text in sources
+    sized = partial(size_pool, memory=room, model_limit=model_limit)
+    pool = sized(args, weight_bytes=weights, block_bytes=block)
+    if not drafter:
+        return pool
+    return sized(  # it may take blocks, but not shorten the context: that could change an answer
+        replace(args, max_model_len=pool.max_model_len),
+        weight_bytes=weights + drafter.weight_bytes,
+        block_bytes=block + drafter.block_bytes,
     )
-    return _Text(folder, tokenizer, *templates)
-
-
-def _served(
-    args: EngineArgs,
-    settings: ModelSettings,
-    text: _Text,
-    pool: PoolSize,
-    backend: Backend,
-    weights_digest: str,
-    costs: ModelCosts,
-) -> ServedModel:
-    config, eos = settings.config, settings.eos_token_ids | {text.tokenizer.eos_token_id}
-    eos_token_ids = frozenset(i for i in eos if i is not None and 0 <= i < config.vocab_size)
-    identity = {
-        "architecture": config.architecture,
-        "config": config.model_dump(mode="json", exclude_defaults=True),
-        "weights": weights_digest,  # which covers their quantization
-        "tokenizer": text.tokenizer.digest,
-        "template": [text.template and text.template.source, args.chat_template_date],
-        "eos_token_ids": sorted(eos_token_ids),
-        "sampling_defaults": settings.sampling_defaults,
-    }
-    if (kv_format := _kv_format(args)) != "float16":
-        identity["kv_cache"] = kv_format
-    if text.tool_template:
-        identity["tool_template"] = text.tool_template.source
-    if processed := args.logprobs_mode == "processed_logprobs":
-        identity["logprobs_mode"] = args.logprobs_mode
-    return ServedModel(
-        name=args.model,
-        fingerprint=fingerprint(backend.arithmetic, identity),
-        tokenizer=text.tokenizer,
-        template=text.template,
-        tool_template=text.tool_template,
-        grammars=GrammarCompiler(text.tokenizer, config.vocab_size, eos_token_ids),
-        reasoning_parser=args.reasoning_parser,
-        processed_logprobs=processed,
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        max_model_len=pool.max_model_len,
-        limit_is_the_pools=pool.max_model_len < (args.max_model_len or config.context_limit),
-        eos_token_ids=eos_token_ids,
-        sampling_defaults=settings.sampling_defaults,
-        costs=costs,
-    )
-
-
-def fingerprint(arithmetic: str, identity: Mapping[str, object]) -> str:
-    """Users store this. A new setting joins `identity` only when it is not at its default."""
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return f"samebit-{arithmetic}-{digest[:16]}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from samebit.engine.admission import Request
-from samebit.engine.core import Delta, Engine
+from samebit.engine.core import Core, Delta
 from samebit.errors import brief
 
 logger = logging.getLogger(__name__)
@@ -36,29 +36,16 @@ class _Timing:
 
 
 class Stats:
-    """The engine's thread writes it. Any thread may read the totals and the scheduler's gauges."""
+    """The engine's thread writes it. Any thread may read the totals and the load."""
 
-    def __init__(self, engine: Engine, *, log_stats: bool, log_requests: bool) -> None:
+    def __init__(self, engine: Core, *, log_stats: bool, log_requests: bool) -> None:
         self.prompt_tokens = 0
         self.generation_tokens = 0
-        self.counts = engine.scheduler.counts
+        self.load = engine.load
         self.observer: LatencyObserver | None = None
-        self._scheduler, self._pacer = engine.scheduler, engine.pacer
         self._log_stats, self._log_requests = log_stats, log_requests
         self._timings: dict[Request, _Timing] = {}
         self._logged = (time.monotonic(), 0, 0)
-
-    @property
-    def running(self) -> int:
-        return len(self._scheduler.running)
-
-    @property
-    def waiting(self) -> int:
-        return len(self._scheduler.waiting) + self._pacer.held
-
-    @property
-    def kv_usage(self) -> float:
-        return self._scheduler.pool.held / self._scheduler.pool.capacity
 
     def arrived(self, request: Request, at: float) -> None:
         if not self._timings:  # time spent idle is no part of a throughput
@@ -107,16 +94,17 @@ class Stats:
     def _log_throughput(self, now: float) -> None:
         then, prompt_tokens, generation_tokens = self._logged
         self._logged = (now, self.prompt_tokens, self.generation_tokens)
-        accepted, drafted = self.counts.accepted_tokens, self.counts.draft_tokens
+        load = self.load()
+        accepted, drafted = load.counts.accepted_tokens, load.counts.draft_tokens
         drafts = f", drafts accepted {accepted / drafted:.1%}" if drafted else ""
         logger.info(
             "Prompt %.0f tokens/s, generation %.1f tokens/s, %d running, %d waiting, "
             "KV pool %.1f%% in use, prefix cache hit rate %.1f%%%s.",
             (self.prompt_tokens - prompt_tokens) / (now - then),
             (self.generation_tokens - generation_tokens) / (now - then),
-            self.running,
-            self.waiting,
-            100 * self.kv_usage,
-            100 * self.counts.cache_hit_tokens / max(1, self.counts.cache_query_tokens),
+            load.running,
+            load.waiting,
+            100 * load.kv_usage,
+            100 * load.counts.cache_hit_tokens / max(1, load.counts.cache_query_tokens),
             drafts,
         )

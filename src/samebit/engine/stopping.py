@@ -1,5 +1,7 @@
 """The stop checker that the engine hands the scheduler. It writes the choice's text as it goes."""
 
+from collections.abc import Iterable
+
 from samebit.engine.admission import Request
 from samebit.engine.served import ServedModel
 from samebit.scheduler.sequence import Finish
@@ -37,6 +39,12 @@ class TextStopChecker:
         self._text += text
         self._cut = stop is not None
         return Finish("stop", stop) if self._cut else None
+
+    def replay(self, output_ids: Iterable[int]) -> None:
+        """Of tokens that ended nothing, and whose text has been taken as far as it was final."""
+        for token_id in output_ids:
+            self.accept(token_id)
+        self.take_text(last=False)
 
     def take_text(self, *, last: bool) -> str:
         """The text that has become final since the previous call."""

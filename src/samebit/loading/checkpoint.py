@@ -13,7 +13,7 @@ from samebit.errors import ModelError, brief
 from samebit.loading.files import read_json
 
 INDEX_FILE = "model.safetensors.index.json"
-SLAB_BYTES = 2 << 20
+SLAB_BYTES = 2 << 20  # fingerprints depend on where slabs begin
 
 _ITEM_BYTES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "I16": 2}
 _ITEM_BYTES |= dict.fromkeys(("F8_E4M3", "F8_E5M2", "I8", "U8", "BOOL"), 1)
@@ -31,18 +31,26 @@ class StoredTensor:
     def size_bytes(self) -> int:
         return math.prod(self.shape) * _ITEM_BYTES[self.dtype]
 
-    def slabs(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        """(first row, bytes of whole rows), each valid until the next.
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return self.size_bytes // self.rows
+
+    def slabs(self, wanted: range | None = None) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        """(first row, bytes of whole rows) that cover `wanted`, each valid until the next.
 
         The file is read and not mapped, so that loading never holds a second copy of the weights.
         """
-        rows = self.shape[0] if self.shape else 1
-        row_bytes = self.size_bytes // rows
+        rows, row_bytes, wanted = self.rows, self.row_bytes, wanted or range(self.rows)
         step = max(1, SLAB_BYTES // row_bytes // 64) * 64
+        start = wanted.start - wanted.start % step
         buffer = np.empty(min(step, rows) * row_bytes, np.uint8)
         with self.path.open("rb") as file:
-            file.seek(self.offset)
-            for first in range(0, rows, step):
+            file.seek(self.offset + start * row_bytes)
+            for first in range(start, wanted.stop, step):
                 slab = buffer[: min(step, rows - first) * row_bytes]
                 if file.readinto(slab.data) != len(slab):
                     raise ModelError(f"{self.path} ends inside the tensor {brief(self.name)}.")

@@ -6,15 +6,15 @@ import logging
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from samebit.backends.base import Adapter, Backend, Linear, LowRankUpdate
 from samebit.errors import ModelError
+from samebit.loading.adapter_data import AdapterData, PlainMatrices, Update
 from samebit.loading.checkpoint import read_safetensors
+from samebit.loading.digests import whole_digest
 from samebit.loading.files import read_json
 from samebit.loading.settings import validated
 from samebit.loading.weights import WeightLoader, listed
@@ -67,39 +67,33 @@ class LoraConfig(BaseModel):
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-@dataclass(frozen=True)
-class LoadedAdapter:
-    digest: str  # of its weights and scales
-    weights: Adapter
-
-
-def load_adapter(
-    folder: Path, linears: Mapping[str, Linear], backend: Backend, max_rank: int | None
-) -> LoadedAdapter:
-    """`linears` are the model's layers, by their names in a checkpoint."""
+def read_adapter(
+    folder: Path, shapes: Mapping[str, tuple[int, int]], max_rank: int | None
+) -> AdapterData:
+    """`shapes` are those of the model's layers, by their names in a checkpoint."""
     config = _read_config(folder)
     if not (folder / WEIGHTS_FILE).is_file():
         raise ModelError(f"{folder} has no {WEIGHTS_FILE}. Weights are read from safetensors only.")
     tensors = {tensor.name: tensor for tensor in read_safetensors(folder / WEIGHTS_FILE)}
-    loader = WeightLoader(tensors, backend, is_adapter=True)
-    updates, scales = [], {}
-    for module, (base, _) in linears.items():
+    loader = WeightLoader(tensors, matrices := PlainMatrices(), is_adapter=True)
+    updates, scales = {}, {}
+    for module, (outputs, inputs) in shapes.items():
         if config.targets(module):
             rank, scales[module] = config.rank_and_scale(module)
             if max_rank is not None and rank > max_rank:
                 raise ModelError(f"The adapter has rank {rank}, above --max-lora-rank {max_rank}.")
-            a = loader.matrix(f"base_model.model.{module}.lora_A.weight", rank, base.inputs)
-            b = loader.matrix(f"base_model.model.{module}.lora_B.weight", base.outputs, rank)
-            updates.append(LowRankUpdate(base, a, b, scales[module]))
+            loader.matrix(f"base_model.model.{module}.lora_A.weight", rank, inputs)
+            loader.matrix(f"base_model.model.{module}.lora_B.weight", outputs, rank)
+            updates[module] = Update(matrices.made[-2], matrices.made[-1], scales[module])
     if not updates:
         raise ModelError(f"In {CONFIG_FILE}, target_modules matches no linear layer of the model.")
     loader.refuse_leftovers()
     if isinstance(names := config.target_modules, list) and (
-        unmatched := [name for name in names if not any(_matches([name], m) for m in linears)]
+        unmatched := [name for name in names if not any(_matches([name], m) for m in shapes)]
     ):
         logger.warning("Skipping %s in target_modules: no weights are given.", listed(unmatched))
-    identity = json.dumps([loader.read(threads=1), scales], sort_keys=True)
-    return LoadedAdapter(hashlib.sha256(identity.encode()).hexdigest(), backend.adapter(updates))
+    identity = json.dumps([whole_digest(loader.read(threads=1)), scales], sort_keys=True)
+    return AdapterData(hashlib.sha256(identity.encode()).hexdigest(), updates)
 
 
 def _read_config(folder: Path) -> LoraConfig:

@@ -7,6 +7,7 @@ from samebit.errors import ConfigError
 from samebit.loading.checkpoint import read_checkpoint
 from samebit.loading.hub import ModelSource
 from samebit.loading.settings import ModelSettings
+from samebit.loading.shares import Share
 from samebit.loading.weights import WeightLoader
 from samebit.models.decoder import Decoder
 
@@ -14,7 +15,11 @@ _ROUNDINGS: dict[str | None, Literal["fp8", "int8"]] = {"fp8": "fp8", "int8": "i
 
 
 def open_decoder(
-    source: ModelSource, settings: ModelSettings, backend: Backend, quantization: str | None = None
+    source: ModelSource,
+    settings: ModelSettings,
+    backend: Backend,
+    quantization: str | None = None,
+    share: Share | None = None,
 ) -> tuple[Decoder, WeightLoader]:
     """The decoder is empty until the loader's `read` has returned."""
     layout = settings.fp8_layout
@@ -22,7 +27,9 @@ def open_decoder(
         raise ConfigError(f"--quantization {quantization} needs a checkpoint of that kind.")
     source.fetch_weights()
     tensors = read_checkpoint(source.folder)
-    weights = WeightLoader(tensors, backend, layout, quantize=_ROUNDINGS.get(quantization))
+    weights = WeightLoader(
+        tensors, backend, layout, quantize=_ROUNDINGS.get(quantization), share=share
+    )
     if quantization == "int8" and weights.holds_fp8:
         raise ConfigError("--quantization int8 cannot round a checkpoint that is already FP8.")
     decoder = Decoder(settings.config, weights)

@@ -1,7 +1,5 @@
 """Moves a checkpoint's tensors into a back end, accounting for every one of them."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +8,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samebit.backends.base import Backend, Floats, Linear, Matrix, WeightType
+from samebit.backends.base import Floats, Linear, Matrix, MatrixMaker, WeightType
 from samebit.errors import ModelError, brief
 from samebit.loading.checkpoint import StoredTensor, widen
+from samebit.loading.digests import Digests, slab_digest
 from samebit.loading.quantization import UNUSED_SCALES, Fp8Layout
+from samebit.loading.shares import Part, Share
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +25,11 @@ MAX_READERS = 16
 class _Use(NamedTuple):
     """What becomes of one tensor."""
 
-    take: Callable[[int, NDArray[np.uint8]], None]  # its first row, and the bytes of whole rows
+    take: Callable[[int, NDArray[np.uint8]], None]  # the first of some kept rows, and their bytes
     size_bytes: int
     treatment: object = None  # all else that decides the values, for the digest
     matrix: Matrix | None = None  # which is full after it
+    rows: range | None = None  # those that are kept, if not all
 
 
 class WeightLoader:
@@ -37,17 +38,19 @@ class WeightLoader:
     Names and shapes are thus all checked before the slow part begins. `layout` describes an FP8
     checkpoint. `quantize` rounds the linear layers of one that holds no FP8, and for int8 the head
     too. An adapter's matrices are not sealed, so that each frees its memory by itself, and they are
-    checked for the NaNs that a training run leaves when it diverges.
+    checked for the NaNs that a training run leaves when it diverges. With a `share`, every matrix
+    is a `Part`, and only its own rows are read.
     """
 
     def __init__(
         self,
         tensors: Mapping[str, StoredTensor],
-        backend: Backend,
+        backend: MatrixMaker,
         layout: Fp8Layout | None = None,
         *,
         quantize: Literal["fp8", "int8"] | None = None,
         is_adapter: bool = False,
+        share: Share | None = None,
     ) -> None:
         self.linears: dict[str, Linear] = {}
         self._tensors = tensors
@@ -56,6 +59,7 @@ class WeightLoader:
         self.holds_fp8 = any(tensor.dtype == FP8 for tensor in tensors.values())
         self._quantize = None if self.holds_fp8 else quantize
         self._is_adapter = is_adapter
+        self._share = share
         self._uses: dict[str, _Use] = {}
         self._copies: dict[str, str] = {}
 
@@ -63,8 +67,9 @@ class WeightLoader:
         if is_head and self._quantize == "int8":
             return self._quantized("int8", name, outputs, inputs)
         tensor = self._find(name, (outputs, inputs), WEIGHT_TYPES)
-        matrix = self._backend.matrix(WEIGHT_TYPES[tensor.dtype], outputs, inputs)
-        self._uses[name] = _Use(matrix.fill, tensor.size_bytes, matrix=matrix)
+        matrix, rows = self._new(name, WEIGHT_TYPES[tensor.dtype], outputs, inputs)
+        size_bytes = tensor.size_bytes // outputs * len(rows)
+        self._uses[name] = _Use(matrix.fill, size_bytes, None, matrix, rows)
         return matrix
 
     def vector(self, name: str, length: int) -> Floats:
@@ -118,8 +123,8 @@ class WeightLoader:
             reason = "activations stay float32, and the KV cache is scaled token by token"
             logger.info("Skipping %s: %s.", listed(scales), reason)
 
-    def read(self, threads: int) -> str:
-        """Fills all that was handed out. Returns a digest that ignores how it was sharded."""
+    def read(self, threads: int) -> Digests:
+        """Fills all that was handed out."""
         names = [*self._uses, *self._copies]
         executor = ThreadPoolExecutor(min(threads, MAX_READERS))
         try:
@@ -129,31 +134,46 @@ class WeightLoader:
         for name, original in self._copies.items():
             if digests.pop(name) != digests[original]:
                 raise ModelError(f"The config ties them, but {name} differs from {original}.")
-        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+        return digests
 
-    def _read_one(self, name: str) -> str:
-        tensor, use = self._tensors[name], self._uses.get(name)
-        treatment = [use.treatment] if use and use.treatment else []
-        digest = hashlib.sha256(json.dumps([tensor.dtype, tensor.shape, *treatment]).encode())
-        for first, slab in tensor.slabs():
-            digest.update(slab.data)
+    def _read_one(self, name: str) -> dict[int, str]:
+        tensor, use = self._tensors[name], self._uses[self._copies.get(name, name)]
+        kept, size, digests = use.rows or range(tensor.rows), tensor.row_bytes, {}
+        for first, slab in tensor.slabs(kept):
+            digests[first] = slab_digest(tensor, use.treatment, slab)
             if self._is_adapter:
                 finite(widen(slab, tensor.dtype), name)
-            if use:
-                use.take(first, slab)
-        if use and use.matrix and not self._is_adapter:
+            if name in self._uses:
+                own = slab[max(0, kept.start - first) * size : (kept.stop - first) * size]
+                use.take(max(0, first - kept.start), own)
+        if use.matrix and name in self._uses and not self._is_adapter:
             use.matrix.seal()
-        return digest.hexdigest()
+        return digests
+
+    def _new(
+        self,
+        name: str,
+        weight_type: WeightType,
+        outputs: int,
+        inputs: int,
+        group: int | None = None,
+    ) -> tuple[Matrix, range]:
+        """A matrix, and the rows of the tensor that go into it."""
+        if self._share is None:
+            return self._backend.matrix(weight_type, outputs, inputs, group), range(outputs)
+        split = self._share.split(name, outputs)
+        own = self._backend.matrix(weight_type, len(split.own), inputs, group)
+        return Part(own, split), split.own
 
     def _quantized(self, weight_type: WeightType, name: str, outputs: int, inputs: int) -> Matrix:
         tensor = self._find(name, (outputs, inputs), WEIGHT_TYPES)
-        matrix = self._backend.matrix(weight_type, outputs, inputs)
+        matrix, rows = self._new(name, weight_type, outputs, inputs)
 
         def take(first: int, data: NDArray[np.uint8]) -> None:
             matrix.fill_quantized(first, finite(widen(data, tensor.dtype), tensor.name))
 
         treatment = "fp8 by row" if weight_type == "fp8" else "int8 in groups"
-        self._uses[name] = _Use(take, matrix.size_bytes, treatment, matrix)
+        self._uses[name] = _Use(take, matrix.size_bytes, treatment, matrix, rows)
         return matrix
 
     def _scaled(self, layout: Fp8Layout, module: str, outputs: int, inputs: int) -> Matrix:
@@ -167,7 +187,7 @@ class WeightLoader:
             raise ModelError(
                 f"{scale.name} has the shape {list(scale.shape)}, but the config implies {shapes}."
             )
-        matrix = self._backend.matrix("fp8", outputs, inputs, block.columns)
+        matrix, rows = self._new(weight.name, "fp8", outputs, inputs, block.columns)
 
         def take(first: int, data: NDArray[np.uint8]) -> None:
             if (data & 0x7F).max() == 0x7F:
@@ -175,9 +195,10 @@ class WeightLoader:
             matrix.fill(first, data)
             if first == 0:  # the scales are few, and a block's rows may span slabs
                 scales = finite(scale.floats(), scale.name)
-                matrix.fill_scales(0, block.by_output(scales, outputs, inputs).reshape(-1))
+                own = block.by_output(scales, outputs, inputs)[rows.start : rows.stop]
+                matrix.fill_scales(0, own.reshape(-1))
 
-        self._uses[weight.name] = _Use(take, matrix.size_bytes, block, matrix)
+        self._uses[weight.name] = _Use(take, matrix.size_bytes, block, matrix, rows)
         self._uses[scale.name] = _Use(lambda *_: None, 0)  # it is read again only for the digest
         return matrix
 

@@ -2,17 +2,20 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
-from samebit.backends.base import Adapter, Backend, KVFormat
+from samebit.backends.base import Adapter, Backend, Forward, KVFormat, Ops, Tensor
 from samebit.models.decoder import Decoder
 from samebit.runner.swap_file import SwapFile
-from samebit.step import Chunk, ChunkResult, Query, StepPlan, StepResult
+from samebit.step import Chunk, ChunkResult, Query, StepPlan, StepResult, Transfer
 
 logger = logging.getLogger(__name__)
+
+Compiler: TypeAlias = Callable[[Callable[[Ops], Tensor], int], Forward]
 
 NOT_FINITE = "The model produced a NaN or an infinity for this request."
 
@@ -24,13 +27,40 @@ class RunnerShape(NamedTuple):
     max_rows: int
 
 
+class Losses(NamedTuple):
+    """The transfers of a plan that failed."""
+
+    spills: frozenset[Transfer] = frozenset()
+    restores: frozenset[Transfer] = frozenset()
+
+
+class Executor(Protocol):
+    """A `Runner`, or several that each hold a share of the model."""
+
+    adapters: WeakValueDictionary[str, Adapter]
+    keeps_hidden: bool
+
+    def execute(self, plan: StepPlan) -> StepResult: ...
+
+    def check_health(self) -> None:
+        """Raises `EngineDeadError` if it can run no more steps. It is quick, from any thread."""
+
+    def close(self) -> None: ...
+
+
 def kv_block_bytes(model: Decoder, backend: Backend, kv_format: KVFormat, block_size: int) -> int:
     return len(model.layers) * backend.kv_slot_bytes(model.kv_shape, kv_format) * block_size
 
 
 class Runner:
     def __init__(
-        self, model: Decoder, backend: Backend, shape: RunnerShape, *, swaps: bool = False
+        self,
+        model: Decoder,
+        backend: Backend,
+        shape: RunnerShape,
+        *,
+        swaps: bool = False,
+        compiler: Compiler | None = None,
     ) -> None:
         kv_format, blocks, block_size, max_rows = shape
         self.shape = shape
@@ -40,32 +70,47 @@ class Runner:
         # By digest. An adapter stays here for as long as a request or a name holds on to it.
         self.adapters: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
         self.keeps_hidden = False
-        self._forward = backend.compile(
-            lambda ops: model(ops, self.caches), max_rows, queried_only=True
-        )
+        compiler = compiler or partial(backend.compile, queried_only=True)
+        self._forward = compiler(lambda ops: model(ops, self.caches), max_rows)
         self._head = model.lm_head
         block_bytes = kv_block_bytes(model, backend, kv_format, block_size)
         self._swap = SwapFile(self.caches, block_size, block_bytes) if swaps else None
 
     def execute(self, plan: StepPlan) -> StepResult:
         """A chunk that cannot be computed gets an error, and no other does."""
-        swap = self._swap
-        unsaved = tuple(t.page for t in plan.spills if not (swap and swap.spill(t)))
+        return self.compute(plan, self.transfer(plan))
+
+    def transfer(self, plan: StepPlan) -> Losses:
+        swap, restores = self._swap, (t for chunk in plan.chunks for t in chunk.restores)
+        return Losses(
+            frozenset(t for t in plan.spills if not (swap and swap.spill(t))),
+            frozenset(t for t in restores if not (swap and swap.restore(t))),
+        )
+
+    def compute(self, plan: StepPlan, losses: Losses, *, isolating: bool = True) -> StepResult:
+        """Unless it is `isolating`, an exception passes through and nothing is run twice."""
         results = {}
         for chunk in plan.chunks:
-            if lost := tuple(t.page for t in chunk.restores if not (swap and swap.restore(t))):
+            if lost := tuple(t.page for t in chunk.restores if t in losses.restores):
                 results[chunk.sequence_id] = ChunkResult(lost_pages=lost)
         ready = [chunk for chunk in plan.chunks if chunk.sequence_id not in results]
         ready.sort(key=lambda chunk: chunk.input.adapter or "")  # one product for each adapter
-        started = time.perf_counter()
-        for chunk, result in zip(ready, self._isolate_failures(ready), strict=True):
+        started, run = time.perf_counter(), self._isolate_failures if isolating else self._run
+        for chunk, result in zip(ready, run(ready) if ready else (), strict=True):
             results[chunk.sequence_id] = result
         in_order = tuple(results[chunk.sequence_id] for chunk in plan.chunks)
+        unsaved = tuple(t.page for t in plan.spills if t in losses.spills)
         return StepResult(in_order, unsaved, time.perf_counter() - started)
+
+    def check_health(self) -> None:
+        """Nothing of it can fail between steps."""
+
+    def close(self) -> None:
+        """It holds only memory."""
 
     def _isolate_failures(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         try:
-            return self._run(chunks) if chunks else []
+            return self._run(chunks)
         except Exception as error:
             if len(chunks) == 1 and not chunks[0].drafts:
                 logger.exception("A step failed for sequence %d.", chunks[0].sequence_id)

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Self
 
 from samebit.engine.args import EngineArgs
-from samebit.engine.background import BackgroundEngine
 from samebit.errors import ConfigError
+from samebit.launch import open_engine
 from samebit.server.catalog import Catalog, parse_lora_modules
 from samebit.server.chat import ChatReply
 from samebit.server.completions import CompletionReply
@@ -27,7 +27,7 @@ class Api:
         adapters = parse_lora_modules(options.lora_modules)
         if adapters and not args.enable_lora:
             raise ConfigError("--lora-modules needs --enable-lora.")
-        self.engine = BackgroundEngine(args)
+        self.engine = open_engine(args)
         self.options = options
         self._compilers = ThreadPoolExecutor(_COMPILERS, "samebit-grammar")
         try:

@@ -54,7 +54,7 @@ def create_app(api: Api, options: HttpOptions) -> FastAPI:
             allow_headers=options.allowed_headers,
             allow_credentials=options.allow_credentials,
         )
-    _add_text_routes(app, api, Capacity(api.engine.args.max_num_seqs + options.max_queued_seqs))
+    _add_text_routes(app, api, Capacity(api.engine.args.total_num_seqs + options.max_queued_seqs))
     _add_server_routes(app, api)
     if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
         _add_adapter_routes(app, api.catalog)

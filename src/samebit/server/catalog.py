@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from samebit.engine.adapters import LoadedAdapter
 from samebit.engine.admission import Admission, fingerprint_with
 from samebit.errors import ConfigError, InvalidRequestError, brief
-from samebit.loading.lora import LoadedAdapter
 from samebit.server.errors import UnknownModelError
 
 

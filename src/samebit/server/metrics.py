@@ -44,11 +44,14 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats, gauge, counter = self._stats, GaugeMetricFamily, CounterMetricFamily
-        counts = stats.counts
+        load = stats.load()
+        counts = load.counts
         for kind, name, meaning, value in (
-            (gauge, "num_requests_running", "Sequences in the batch.", stats.running),
-            (gauge, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
-            (gauge, "kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", stats.kv_usage),
+            (gauge, "num_requests_running", "Sequences in the batch.", load.running),
+            (gauge, "num_requests_waiting", "Sequences in the queue.", load.waiting),
+            (gauge, "kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", load.kv_usage),
+            (gauge, "num_replicas", "Replicas that are up.", load.replicas),
+            (counter, "resumed_requests", "Moved off a dead replica.", load.resumed_requests),
             (counter, "prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),
             (counter, "generation_tokens", "Tokens generated.", stats.generation_tokens),
             (counter, "prefix_cache_queries", "Tokens looked up.", counts.cache_query_tokens),

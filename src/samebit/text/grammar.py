@@ -49,6 +49,7 @@ class _State:
 class Grammar:
     """It never changes, so any number of requests can share it."""
 
+    source: str  # from which another process can compile it again
     start: _State
     eos_token_ids: Set[int]
 
@@ -113,7 +114,7 @@ class GrammarCompiler:
     def compile(self, field: str, write: Callable[[], str], subject: str | None = None) -> Grammar:
         """`write` gives the grammar in llguidance's format. It may raise `ValueError`."""
         try:
-            return Grammar(self._compiled(write()), self._eos_token_ids)
+            return Grammar(source := write(), self._compiled(source), self._eos_token_ids)
         except ValueError as error:
             message = f"{subject or field} does not compile: {brief(str(error), 400)}"
             raise InvalidRequestError(message, field) from error

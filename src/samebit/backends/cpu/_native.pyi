@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ _Chunk: TypeAlias = tuple[
 ]
 # Its row, a token to score or how to draw one, and how many alternatives to list.
 _Query: TypeAlias = tuple[int, int | Draw, int | None]
+_Exchange: TypeAlias = Callable[[NDArray[np.float32], NDArray[np.float32]], None]
 
 def supported_kernel_sets() -> list[str]: ...
 def gumbel(bits: int, /) -> float: ...
@@ -37,7 +38,11 @@ class Pick:
 class Device:
     def __init__(self, kernel_set: str, threads: int, /) -> None: ...
     def pick(
-        self, head: Matrix, hidden: Buffer, queries: Sequence[_Query], /
+        self,
+        head: Matrix,
+        hidden: Buffer,
+        queries: Sequence[_Query],
+        join: tuple[int, _Exchange] | None,
     ) -> list[Pick | None]: ...
     def multiply_add(self, operations: int, /) -> None: ...
     def read_memory(self, data: NDArray[np.float32], streams: int, /) -> None: ...
@@ -105,6 +110,7 @@ class Program:
         key_bias: tuple[Sequence[float], Rotary] | None,
         out: Buffer,
     ) -> None: ...
+    def exchange(self, x: Buffer, function: _Exchange, out: Buffer, /) -> None: ...
     def narrow(self, live: Sequence[Buffer], /) -> None: ...
     def run(
         self, chunks: Sequence[_Chunk], block_size: int, kept_rows: Sequence[int], /

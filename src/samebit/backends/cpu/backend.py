@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from samebit.backends.base import (
+    Exchange,
     Floats,
     KVFormat,
     KVShape,
@@ -102,9 +103,11 @@ class CpuForward:
         self._places = {row: place for place, row in enumerate(kept)}
         return self._program.run(inputs, block_size, kept)
 
-    def pick(self, head: Matrix, queries: Sequence[Query]) -> Sequence[Pick | None]:
+    def pick(
+        self, head: Matrix, queries: Sequence[Query], join: Exchange | None = None
+    ) -> Sequence[Pick | None]:
         placed = [(self._places[row], token, top_count) for row, token, top_count in queries]
-        picks = self._device.pick(native_matrix(head), self._output, placed)
+        picks = self._device.pick(native_matrix(head), self._output, placed, join)
         return [_plain(pick, query) for pick, query in zip(picks, queries, strict=True)]
 
     def output(self, rows: Sequence[int]) -> Floats:

@@ -21,6 +21,9 @@ class Memory(NamedTuple):
     total_bytes: int
     available_bytes: int
 
+    def shared_by(self, count: int) -> "Memory":
+        return Memory(self.total_bytes // count, self.available_bytes // count)
+
 
 def usable_cores() -> int:
     """Physical cores within the affinity mask and the cgroup quota.
@@ -28,9 +31,7 @@ def usable_cores() -> int:
     A core's second hardware thread shares its multipliers and its path to memory, and adds little.
     """
     if hasattr(os, "sched_getaffinity"):
-        siblings = "cpu{}/topology/thread_siblings_list"
-        cpus = os.sched_getaffinity(0)
-        cores = len({(*_words(CPU_ROOT / siblings.format(cpu)),) or cpu for cpu in cpus})
+        cores = len(set(map(core_of, os.sched_getaffinity(0))))
     else:
         cores = psutil.cpu_count(logical=False) or 1
     for folder in _cgroup_folders("cpu"):
@@ -39,6 +40,11 @@ def usable_cores() -> int:
             case [quota, period] if quota.isdigit():
                 cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def core_of(cpu: int) -> object:
+    """Something that is equal for the hardware threads of one core."""
+    return (*_words(CPU_ROOT / f"cpu{cpu}/topology/thread_siblings_list"),) or cpu
 
 
 def cpu_name() -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from samebit.backends.base import Floats, KeyBias, KVLayer, Linear, Matrix, Rotary
+from samebit.backends.base import Exchange, Floats, KeyBias, KVLayer, Linear, Matrix, Rotary
 from samebit.backends.cpu import _native
 
 
@@ -75,6 +75,9 @@ class Recorder:
             bias = (key_bias.values, self._rotary(key_bias.rotary))
         arguments = (queries, keys, values, cache, window, bias)
         return self._note(queries.width, _native.Program.attention, *arguments)
+
+    def exchange(self, x: Value, exchange: Exchange) -> Value:
+        return self._note(exchange.width, _native.Program.exchange, x, exchange.function)
 
     def narrow_after_attention(self, result: Value) -> None:
         """Past the last attention no row depends on another, so unwanted ones can be dropped."""

@@ -9,10 +9,10 @@ from typing import Self
 from samebit.engine.adapters import LoRARequest
 from samebit.engine.admission import Request
 from samebit.engine.args import EngineArgs
-from samebit.engine.handle import EngineHandle
 from samebit.engine.outputs import RequestOutput
 from samebit.engine.prompts import Prompt
 from samebit.errors import InvalidRequestError, brief
+from samebit.library.handle import EngineHandle
 from samebit.sampling.params import SamplingParams
 
 

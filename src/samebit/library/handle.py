@@ -6,12 +6,13 @@ from typing import Self
 from samebit.engine.args import EngineArgs
 from samebit.engine.background import CLOSED, BackgroundEngine
 from samebit.errors import EngineDeadError
+from samebit.launch import open_engine
 from samebit.sampling.params import SamplingParams
 
 
 class EngineHandle:
     def __init__(self, args: EngineArgs) -> None:
-        self._opened: BackgroundEngine | None = BackgroundEngine(args)
+        self._opened: BackgroundEngine | None = open_engine(args)
         self._model = self._opened.model
         self._finalizer = weakref.finalize(self, self._opened.close)
 

@@ -14,10 +14,10 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from samebit.engine.adapters import LoRARequest
 from samebit.engine.admission import Request
 from samebit.engine.args import DEFAULT_MODEL, EngineArgs
-from samebit.engine.handle import EngineHandle
 from samebit.engine.outputs import RequestOutput
 from samebit.engine.prompts import Prompt, chat_prompt
 from samebit.errors import InvalidRequestError, brief
+from samebit.library.handle import EngineHandle
 from samebit.sampling.params import RequestOutputKind, SamplingParams
 from samebit.text.tools import clean_tools
 

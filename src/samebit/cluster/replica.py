@@ -1,0 +1,148 @@
+"""One replica: a Ray actor with a whole engine, which takes admitted requests and gives deltas."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import ray
+
+from samebit.cluster.actors import RankActors
+from samebit.cluster.placement import Spot
+from samebit.cluster.rank_group import build_on_ranks
+from samebit.cluster.settings import require_version
+from samebit.engine.admission import Request
+from samebit.engine.args import EngineArgs
+from samebit.engine.background import BackgroundEngine
+from samebit.engine.blueprint import Loaded
+from samebit.engine.core import Delta, Load
+from samebit.engine.mailbox import Mailbox
+from samebit.engine.startup import build_engine
+from samebit.errors import EngineDeadError
+
+HEARTBEAT_SECONDS = 0.5
+
+
+class Started(NamedTuple):
+    fingerprint: str
+    loaded: Loaded
+    summary: str
+
+
+class Order(NamedTuple):
+    """A request on its way. Its id is a ticket, and it lacks what lives in one process only."""
+
+    request: Request
+    grammar_source: str | None
+    adapter_data: Any  # a reference into Ray's object store, if it has an adapter
+
+
+class News(NamedTuple):
+    deltas: Sequence[tuple[int, tuple[Any, ...]]]  # a ticket, and the rest of a `Delta`
+    load: Load
+
+
+class _Relay(Mailbox):
+    """Passes deltas on as they are."""
+
+    def __init__(self, requests: Sequence[Request], replica: "_Running") -> None:
+        self.requests = requests
+        self._replica = replica
+
+    def put(self, item: Delta | EngineDeadError) -> None:
+        if isinstance(item, Delta):
+            self._replica.deltas.append(item)
+        self._replica.has_news.set()
+
+
+class _Running:
+    def __init__(self, engine: BackgroundEngine) -> None:
+        self.engine = engine
+        self.requests: dict[object, Request] = {}  # by ticket
+        self.deltas: deque[Delta] = deque()
+        self.has_news = threading.Event()
+
+
+class Replica:
+    """It is empty until `start`, and so again when Ray has restarted it. Calls may overtake."""
+
+    def __init__(self) -> None:
+        self._state: _Running | None = None
+
+    def start(self, version: str, args: EngineArgs, spots: Sequence[Spot]) -> Started:
+        require_version(version)
+        self._stop()
+        seat, ranks = spots[0].seat, args.tensor_parallel_size
+        args = replace(args, disable_log_stats=True, disable_log_requests=True)
+        if len(spots) > 1:
+            seat.take(args.threads)
+            built = build_on_ranks(args, partial(RankActors, spots))
+        else:
+            threads = seat.take(args.threads and args.threads * ranks)
+            args = replace(args, threads=max(1, threads // ranks))
+            built = (build_on_ranks if ranks > 1 else build_engine)(args, sharers=seat.sharers)
+        self._state = _Running(BackgroundEngine(args, built.admission, built.engine))
+        return Started(built.admission.model.fingerprint, built.loaded, built.summary)
+
+    def submit(self, orders: Sequence[Order], paced: bool) -> None:
+        running = self._running()
+        requests = [_unpacked(running.engine, order) for order in orders]
+        running.requests.update((request.id, request) for request in requests)
+        running.engine.submit(_Relay(requests, running), paced=paced)
+
+    def abort(self, tickets: Sequence[int]) -> None:
+        """An unknown one has ended, or is yet to come. Then its deltas will bring another abort."""
+        running = self._running()
+        running.engine.abort(filter(None, map(running.requests.get, tickets)))
+
+    def reset_prefix_cache(self) -> None:
+        self._running().engine.reset_prefix_cache().result()
+
+    def news(self) -> News:
+        """Waits for some, but no longer than a heartbeat."""
+        running = self._running()
+        running.has_news.wait(HEARTBEAT_SECONDS)
+        running.has_news.clear()
+        running.engine.check_health()
+        deltas = [running.deltas.popleft() for _ in range(len(running.deltas))]
+        for delta in deltas:
+            if (delta.finish or delta.error) and not running.engine.engine.is_live(delta.request):
+                running.requests.pop(delta.request.id, None)
+        tickets: list[Any] = [delta.request.id for delta in deltas]
+        return News(
+            [*zip(tickets, (d[1:] for d in deltas), strict=True)], running.engine.stats.load()
+        )
+
+    def _running(self) -> _Running:
+        if self._state is None:
+            raise EngineDeadError("Its process has been restarted.")
+        return self._state
+
+    def _stop(self) -> None:
+        running, self._state = self._state, None
+        if running:
+            running.engine.close()
+
+
+def packed(request: Request, adapter_data: object, **changes: Any) -> Order:
+    grammar, form = request.form.grammar, request.form._replace(grammar=None)
+    params = replace(request.params, structured_outputs=None, guided_decoding=None)
+    request = replace(request, prompt=None, adapter=None, form=form, params=params, **changes)
+    return Order(request, grammar.source if grammar else None, adapter_data)
+
+
+def _unpacked(engine: BackgroundEngine, order: Order) -> Request:
+    request, source, data = order
+    grammar = adapter = None
+    if source is not None:
+        grammar = engine.model.grammars.compile("The grammar", lambda: source)
+    if digest := request.input.adapter:
+        adapter = engine.admission.adapters.adopt(digest, lambda: ray.get(data))
+    return replace(request, adapter=adapter, form=request.form._replace(grammar=grammar))
+
+
+ReplicaActor = ray.remote(max_restarts=-1, max_concurrency=8, concurrency_groups={"news": 1})(
+    Replica
+)

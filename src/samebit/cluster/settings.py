@@ -1,0 +1,39 @@
+"""What a process on another machine needs in order to open the same model, and find its peers."""
+
+import os
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from samebit.engine.args import EngineArgs
+from samebit.errors import ConfigError
+from samebit.version import __version__
+
+LOOPBACK = "127.0.0.1"
+
+MeetingPoint: TypeAlias = str | tuple[str, int]  # a folder, or a host and a port
+
+
+def portable(args: EngineArgs) -> EngineArgs:
+    """With paths that do not depend on the working directory."""
+    config = args.speculative_config
+    return replace(
+        args,
+        model=_absolute(args.model),
+        tokenizer=_absolute(args.tokenizer),
+        chat_template=_absolute(args.chat_template),
+        speculative_model=_absolute(args.speculative_model),
+        speculative_config=config and config | {"model": _absolute(config.get("model"))},
+    )
+
+
+def require_version(version: str) -> None:
+    if version != __version__:
+        raise ConfigError(
+            f"This is samebit {version}, and a node of the cluster has {__version__}."
+        )
+
+
+def _absolute(name: Any) -> Any:
+    if isinstance(name, str | os.PathLike) and os.path.exists(path := os.path.expanduser(name)):
+        return os.path.abspath(path)
+    return name

@@ -1,0 +1,1 @@
+"""`LLM` and `AsyncLLM`: samebit as a Python library."""

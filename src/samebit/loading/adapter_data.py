@@ -1,0 +1,91 @@
+"""An adapter as plain bytes, which can go to another process whatever becomes of its files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samebit.backends.base import (
+    Adapter,
+    Backend,
+    Floats,
+    Linear,
+    LowRankUpdate,
+    Matrix,
+    WeightType,
+)
+from samebit.loading.shares import Part
+
+
+@dataclass
+class PlainMatrix:
+    """A `Matrix` of floats that are kept as they were stored."""
+
+    weight_type: WeightType
+    inputs: int
+    rows: NDArray[np.uint8]  # [outputs, bytes]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.rows)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.rows.size
+
+    def fill(self, first_output: int, rows: NDArray[np.uint8], /) -> None:
+        self.rows[first_output:].reshape(-1)[: len(rows)] = rows
+
+    def fill_scales(self, first_output: int, rows: Floats, /) -> None:
+        raise AssertionError("an adapter is never quantized")
+
+    fill_quantized = fill_scales
+
+    def seal(self) -> None:
+        """It has nowhere to move."""
+
+    def copied_to(self, backend: Backend, outputs: range | None = None) -> Matrix:
+        rows = self.rows[outputs.start : outputs.stop] if outputs else self.rows
+        matrix = backend.matrix(self.weight_type, len(rows), self.inputs)
+        matrix.fill(0, rows.reshape(-1))
+        return matrix
+
+
+@dataclass
+class PlainMatrices:
+    """A `MatrixMaker` that remembers what it made."""
+
+    made: list[PlainMatrix] = field(default_factory=list)
+
+    def matrix(
+        self, weight_type: WeightType, outputs: int, inputs: int, group: int | None = None
+    ) -> PlainMatrix:
+        row_bytes = inputs * (4 if weight_type == "float32" else 2)
+        self.made.append(PlainMatrix(weight_type, inputs, np.empty((outputs, row_bytes), np.uint8)))
+        return self.made[-1]
+
+
+class Update(NamedTuple):
+    a: PlainMatrix
+    b: PlainMatrix
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class AdapterData:
+    digest: str  # of its weights and scales
+    updates: Mapping[str, Update]  # by the name of a layer
+
+    def installed(self, linears: Mapping[str, Linear], backend: Backend) -> Adapter:
+        """For the outputs that are held here."""
+        updates = []
+        for name, (a, b, scale) in self.updates.items():
+            base, outputs = linears[name].weight, None
+            if isinstance(base, Part):
+                outputs, base = base.split.own, base.own
+            updates.append(
+                LowRankUpdate(base, a.copied_to(backend), b.copied_to(backend, outputs), scale)
+            )
+        return backend.adapter(updates)

@@ -1,0 +1,169 @@
+"""Whole configurations and mixed traffic with aborts, all drawn from one seed.
+
+Every answer must equal that of its request run alone, cold and without speculation.
+"""
+
+import asyncio
+import random
+from collections import Counter
+from contextlib import ExitStack, aclosing, nullcontext
+from functools import cache
+
+from samebit import (
+    LLM,
+    AsyncEngineArgs,
+    AsyncLLM,
+    InputEmbeddings,
+    LoRARequest,
+    SamplingParams,
+    StructuredOutputsParams,
+)
+from tests.support.adapters import write_adapter
+from tests.support.answers import answer, internals, token_ids
+from tests.support.checkpoints import VOCAB, numbers, tiny_config, tiny_tensors, write_checkpoint
+from tests.support.drafters import eager_drafting, mlp_config, write_mlp
+from tests.support.quantized import quantize
+
+LONGEST = 200
+TARGETS = {"a": ["q_proj", "v_proj", "down_proj"], "b": ["k_proj", "o_proj", "up_proj"]}
+STEMS = [token_ids(stem, 150) for stem in range(2)]
+FIRED = ("aborts", "preemptions", "cache_hit_tokens", "accepted_tokens", "swapped_in_blocks")
+EMBEDDINGS = numbers("E", 150, 72)
+SAMPLING = [
+    *({"temperature": 0}, {"temperature": 0}, {"temperature": 0.6}, {"top_k": 5}, {"top_p": 0.7}),
+    *({"min_p": 0.1}, {"n": 2}, {"prompt_logprobs": 1}, {"min_tokens": 1}, {"stop": ["e", "xy"]}),
+    *({"repetition_penalty": 1.3}, {"frequency_penalty": -0.5}, {"presence_penalty": 1}),
+    *({"logit_bias": {2: 5, 90: 6}}, {"allowed_token_ids": [2, 90, 91, 92]}, {"ignore_eos": True}),
+]
+FORMS = [StructuredOutputsParams(json_object=True), StructuredOutputsParams(regex="(the [a-c]+ )+")]
+
+
+class World:
+    def __init__(self, root, models, stack):
+        config, stored, _ = quantize(
+            tiny_config("qwen2"), tiny_tensors(tiny_config("qwen2")), "compressed, block"
+        )
+        self.models = [*models.values(), write_checkpoint(root / "fp8", config, stored)]
+        self.adapters = [
+            None,
+            None,
+            *(LoRARequest(x, 1, write_adapter(root / x, x, targets=TARGETS[x])) for x in "ab"),
+        ]
+        self.mlp = write_mlp(root / "mlp", mlp_config(72, VOCAB))
+        solo = {"enable_prefix_caching": False, "threads": 1, "enable_lora": True}
+        self.solo = cache(lambda **numeric: stack.enter_context(LLM(**numeric, **solo)))
+
+    def settings(self, draw):
+        numeric = {
+            "model": (model := draw.choice(self.models)),
+            "quantization": draw.choice(
+                [None, "fp8", "int8" if model != self.models[-1] else None]
+            ),
+            "kv_cache_dtype": draw.choice(["auto", "fp8"]),
+        }
+        drafter = draw.choice(
+            [None, "[ngram]", numeric["model"], draw.choice(self.models), self.mlp]
+        )
+        block_size = draw.choice([1, 7, 16, 16, 32])
+        return numeric, {
+            "speculative_model": drafter,
+            "num_speculative_tokens": drafter and draw.randint(1, 4),
+            "block_size": block_size,
+            "num_gpu_blocks_override": -(-draw.choice([LONGEST, LONGEST, 300, 2000]) // block_size),
+            "max_model_len": LONGEST,
+            "swap_space": draw.choice([0, 0.0001, 1]),
+            "enable_prefix_caching": draw.random() < 0.85,
+            "max_num_batched_tokens": draw.choice([5, 33, 64, 512]),
+            "max_num_seqs": draw.randint(1, 9),
+            "threads": draw.randint(1, 3),
+        }
+
+    def request(self, draw):
+        ids = draw.choice(STEMS)[: draw.randint(1, 150)] + token_ids(
+            draw.random(), draw.randint(0, 5)
+        )
+        settings = {key: value for part in draw.sample(SAMPLING, 3) for key, value in part.items()}
+        prompt = {"prompt_token_ids": ids, "cache_salt": draw.choice([None, None, None, "s"])}
+        rows, kind = EMBEDDINGS * draw.choice([1, -1]), draw.random()
+        if kind < 0.25 and len(ids) > 60:
+            prompt["input_embeddings"] = [InputEmbeddings(rows[:30], 21, 51)]
+        elif kind > 0.9 and "prompt_logprobs" not in settings:
+            prompt = {"prompt_embeds": rows[: len(ids)]}
+        if draw.random() < 0.15 and not settings.keys() & {
+            "min_tokens",
+            "ignore_eos",
+            "allowed_token_ids",
+        }:
+            settings["structured_outputs"] = draw.choice(FORMS)
+        params = SamplingParams(
+            seed=draw.randrange(3), logprobs=2, max_tokens=draw.randint(1, 40), **settings
+        )
+        return prompt, params, draw.choice(self.adapters)
+
+
+async def traffic(engine, requests, draw):
+    """Each request's last output. Some start late, and some are aborted or abandoned."""
+
+    async def client(index, after, patience, politely):
+        if after is not None:
+            await asyncio.wait([tasks[after]])
+        prompt, params, adapter = requests[index]
+        async with aclosing(engine.generate(prompt, params, index, lora_request=adapter)) as stream:
+            async for output in stream:
+                if len(output.outputs[0].token_ids) >= patience and not output.finished:
+                    if not politely:
+                        return None
+                    await engine.abort(index)
+        return None if any(c.finish_reason == "abort" for c in output.outputs) else output
+
+    tasks = []
+    for index in range(len(requests)):
+        after = draw.randrange(index) if index and draw.random() < 0.4 else None
+        patience = draw.randint(1, 5) if draw.random() < 0.2 else LONGEST
+        tasks.append(asyncio.create_task(client(index, after, patience, draw.random() < 0.5)))
+    outputs = await asyncio.gather(*tasks)
+    await engine.reset_prefix_cache()  # which waits for the aborts before it
+    return outputs
+
+
+def check(world, seed, **extra):
+    draw = random.Random(seed)
+    numeric, settings = world.settings(draw)
+    requests = [world.request(draw) for _ in range(draw.randint(2, 7))]
+    requests += draw.sample(requests, 2)
+    with (
+        eager_drafting() if draw.random() < 0.7 else nullcontext(),
+        AsyncLLM(AsyncEngineArgs(**numeric, **settings | extra, enable_lora=True)) as engine,
+    ):
+        if (swap := getattr(internals(engine).runner, "_swap", None)) and draw.random() < 0.3:
+            faults, restore = random.Random(seed), swap.restore
+            swap.restore = lambda transfer: faults.random() < 0.8 and restore(transfer)
+        outputs = asyncio.run(traffic(engine, requests, draw))
+        scheduler = internals(engine).scheduler
+        scheduler.check_invariants()
+        assert scheduler.pool.held == 0
+    for (prompt, params, adapter), output in zip(requests, outputs, strict=True):
+        if output:
+            (solo,) = world.solo(**numeric).generate(prompt, params, lora_request=adapter)
+            assert (answer(output), output.system_fingerprint) == (
+                answer(solo),
+                solo.system_fingerprint,
+            )
+    return Counter(
+        vars(scheduler.counts), aborts=outputs.count(None), answers=sum(map(bool, outputs))
+    )
+
+
+def check_many(root, models, seeds, **extra):
+    """Returns how often each feature fired."""
+    seen = Counter()
+    with ExitStack() as stack:
+        world = World(root, models, stack)
+        for seed in seeds:
+            try:
+                seen += check(world, seed, **extra)
+            except Exception as error:
+                error.add_note(f"The seed was {seed}.")
+                raise
+    print(dict(seen))
+    return seen
