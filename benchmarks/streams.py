@@ -5,6 +5,7 @@ import time
 
 from samebit import EngineArgs, SamplingParams
 from samebit.bench.rounds import DEFAULT_TOKEN_IDS
+from samebit.cluster.rank_group import build_on_ranks
 from samebit.engine.args import checked
 from samebit.engine.startup import build_engine
 
@@ -21,7 +22,9 @@ def random_ids(count: int) -> list[int]:
 
 class Stepped:
     def __init__(self, model: str, **settings: object) -> None:
-        self.admission, self.engine, *_ = build_engine(checked(EngineArgs(model, **settings)))
+        args = checked(EngineArgs(model, **settings))
+        build = build_on_ranks if args.tensor_parallel_size > 1 else build_engine
+        self.admission, self.engine, *_ = build(args)
         self.tokens: list[int] = []
         self.add(random_ids(32), greedy(2))  # touches the weights and the buffers
         while self.busy:

@@ -47,6 +47,11 @@ def test_the_healthy_engine_is_exact_where_that_takes_real_text(audit):
             assert verdicts == dict.fromkeys(NEED_REAL_TEXT, "exact")
 
 
+def test_a_turn_that_fills_no_new_block_does_not_hide_the_hits(audit, roomy):
+    with server_thread(roomy, block_size=128) as server:
+        assert audit(server.url, checks=["cache"]) == {"cache": "exact"}
+
+
 def test_vllm_7845_is_caught_by_cache(audit, model):
     with planted.vllm_7845(model) as server:
         for seed in SEEDS:

@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
+import psutil
 import pytest
 
 from samebit import LLM, ConfigError, EngineDeadError, SamplingParams
@@ -33,16 +35,24 @@ def node(address, *flags):
             assert any("Ray runtime started" in line for line in process.stdout)
             yield process
         finally:
-            for child in descendants(process.pid):
-                child.kill()
-            process.kill()
+            for each in (everyone := [psutil.Process(process.pid), *descendants(process.pid)]):
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+            assert_all_end(everyone)
 
 
 @pytest.fixture(scope="module")
-def nodes(tmp_path_factory):
+def nodes():
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1"}
     with (
-        mock.patch.dict(os.environ, quiet, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="for a test"),
+        TemporaryDirectory() as scratch,  # whose path is short enough for sockets
+        mock.patch.dict(
+            os.environ,
+            quiet,
+            RAY_TMPDIR=scratch,
+            RAY_AUTH_MODE="token",
+            RAY_AUTH_TOKEN="for a test",
+        ),
         node("127.0.0.2", "--head", "--include-dashboard=false") as head,
         node("127.0.0.3", f"--address={HEAD}") as other,
     ):

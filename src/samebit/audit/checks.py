@@ -31,8 +31,10 @@ def cache(trial: Trial, prompts: Prompts) -> None:
         state = "partly warm" if turns else "cold"
         first = trial.send(ask, f"turn {number}, {state}", cache="chat")
         warm = trial.send(ask, f"turn {number}, warm", cache="chat")
-        trial.judge(rules.equal_on_a_hit, first, warm)
-        if turns:
+        if not turns:
+            trial.judge(rules.equal_on_a_hit, first, warm)
+        else:
+            trial.judge(rules.equal, first, warm)  # a short turn may not fill another block
             trial.judge(rules.equal_on_a_hit, trial.send(ask, f"turn {number}, cold"), first)
         turns += [question, first.answer.text[:1000] or "Yes."]
 

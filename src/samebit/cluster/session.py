@@ -2,6 +2,8 @@
 
 import logging
 import os
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +12,11 @@ from dataclasses import dataclass
 from functools import partial
 from unittest import mock
 
+import psutil
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, worker
 
+from samebit.cluster import reaper
 from samebit.errors import ConfigError, brief
 
 _OBJECT_STORE_BYTES = 2**29  # for adapters, and plans with many embeddings
@@ -59,6 +63,7 @@ def _open(address: str | None) -> _Session:
         # Ray's processes die with the thread that started them, so that one must stay. Off the main
         # thread, Ray also leaves the signal handlers alone.
         thread = closer.enter_context(ThreadPoolExecutor(1, "samebit-ray"))
+        after_shutdown = closer.enter_context(ExitStack())
         closer.callback(ray.shutdown)
         if address is None:
             closer.enter_context(_kept_local())
@@ -67,6 +72,8 @@ def _open(address: str | None) -> _Session:
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             doing = f"join Ray at {brief(address)}" if address else "start Ray"
             raise ConfigError(f"Cannot {doing}: {error}") from error
+        if address is None:
+            after_shutdown.enter_context(_start_reaper())
         return _Session(address, address is None, closer.pop_all())
 
 
@@ -84,6 +91,14 @@ def _start() -> None:
         include_dashboard=False,
         logging_level=logging.ERROR,
     )
+
+
+def _start_reaper() -> subprocess.Popen[bytes]:
+    """If this process is killed, Ray's agents would spend minutes trying to report that."""
+    (raylet,) = worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    agents = (str(child.pid) for child in psutil.Process(raylet.process.pid).children())
+    words = [sys.executable, "-P", reaper.__file__, *agents]
+    return subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True)
 
 
 @contextmanager
