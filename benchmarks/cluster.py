@@ -3,32 +3,42 @@
 The ranks and the process take steps in turn. Replicas start Ray, so run this in a network namespace
 of its own, as `make test-cluster` does.
 
-Usage: python -m benchmarks.cluster [ranks|replicas]
+Usage: python -m benchmarks.cluster [ranks] [replicas] [front-end]
 """
 
 import asyncio
 import random
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 
 import psutil
 
 from benchmarks.streams import LARGE, SMALL, Stepped, greedy, random_ids
 from samebit import AsyncEngineArgs, AsyncLLM
+from tests.support.http import COMPLETIONS, events
+from tests.support.servers import server_process
 
-LOADS = 3
+LOADS = 5
 WORKLOADS = {"1 stream": (1, 16, 64), "1 prompt of 1,024": (1, 1024, 1), "16 streams": (16, 32, 16)}
 CHATS, TURNS, AT_ONCE = 24, 5, 12
+STREAMS = 64
 
 
 def ranks() -> None:
+    ratios = defaultdict(list)
     for _ in range(LOADS):  # where a load lands in memory moves its speed
         whole = Stepped(LARGE, threads=2)
         split = Stepped(LARGE, threads=1, tensor_parallel_size=2)
-        total = whole.admission.model.costs.weight_bytes
-        for process in split.engine.runner.ranks.processes:
+        group = split.engine.runner
+        total = sum(needs.weight_bytes for needs in group.needs)
+        for needs, process in zip(group.needs, group.ranks.processes, strict=True):
             resident = psutil.Process(process.pid).memory_info().rss
-            print(f"A rank takes {resident / 1e6:.0f} MB, of weights of {total / 1e6:.0f} MB.")
+            print(
+                f"A rank has {needs.weight_bytes / 1e6:.0f} MB of the {total / 1e6:.0f} MB "
+                f"that are stored, and {resident / 1e6:.0f} MB resident."
+            )
         for name, (streams, prompt_tokens, output_tokens) in WORKLOADS.items():
             for prompt in [random_ids(prompt_tokens) for _ in range(streams)]:
                 whole.add(prompt, greedy(output_tokens))
@@ -37,9 +47,11 @@ def ranks() -> None:
             while whole.busy:
                 seconds.update(whole=whole.step(), split=split.step())
             assert whole.tokens == split.tokens
-            print(f"{name:20}{seconds['whole'] / seconds['split']:.2f}x", dict(seconds), flush=True)
+            ratios[name].append(seconds["whole"] / seconds["split"])
         split.engine.close()
         del whole, split
+    for name, each in ratios.items():
+        print(f"{name:20}{median(each):.2f}x ({' '.join(f'{ratio:.2f}' for ratio in each)})")
 
 
 async def hit_rate(replicas: int) -> float:
@@ -69,11 +81,23 @@ async def hit_rate(replicas: int) -> float:
     return counts["cached"] / counts["all"]
 
 
+def front_end() -> None:
+    """What it costs for each token that it streams, which bounds how many replicas it can feed."""
+    with server_process(SMALL, "-dp", 2) as server, ThreadPoolExecutor(STREAMS) as pool:
+        front, body = psutil.Process(server.process.pid), {"max_tokens": 200, "ignore_eos": True}
+        before = sum(front.cpu_times()[:2])
+        list(pool.map(lambda _: events(server, COMPLETIONS, prompt="a", **body), range(STREAMS)))
+        seconds = (sum(front.cpu_times()[:2]) - before) / (200 * STREAMS)
+    print(f"The front end takes {1e3 * seconds:.2f} ms of CPU for each streamed token.")
+
+
 def replicas() -> None:
     one, two = (asyncio.run(hit_rate(count)) for count in (1, 2))
     print(f"Prompt tokens from the cache: {one:.1%} with one replica, and {two:.1%} with two.")
 
 
+PARTS = {"ranks": ranks, "replicas": replicas, "front-end": front_end}
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["ranks", "replicas"]:
-        {"ranks": ranks, "replicas": replicas}[part]()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

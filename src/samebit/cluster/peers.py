@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed import FileStore, ProcessGroupGloo, TCPStore
 
+from samebit.backends.base import Floats
 from samebit.cluster.settings import LOOPBACK, MeetingPoint
 
 _MEETING_TIMEOUT = timedelta(seconds=60)
@@ -22,7 +25,7 @@ class Peers:
     def __init__(self, rank: int, count: int, host: str) -> None:
         """`host` is the one address of this machine that it listens on."""
         self._rank, self._count, self._host = rank, count, host
-        self._others = [(rank + step) % count for step in range(1, count)]
+        self._room = np.empty(0, np.float32)  # kept, because fresh pages cost more than the copy
         self._listener: socket.socket | None = None
 
     def invite(self) -> MeetingPoint:
@@ -45,20 +48,27 @@ class Peers:
         if isinstance(point, str):
             shutil.rmtree(point, ignore_errors=True)
 
-    def gather(self, own: torch.Tensor, widths: Sequence[int]) -> list[torch.Tensor]:
-        """Every rank's columns of the same rows.
+    def gather(self, parts: Sequence[range], own: Floats, whole: Floats) -> None:
+        """Puts every rank's columns of the same rows in their places.
 
-        Each sends to all at once. That takes one hop where gloo's own gather takes one for each
-        rank, and the widths may differ.
+        This is Bruck's gather: in each round a rank passes on all that it has, so 16 ranks take 4
+        rounds. gloo's own takes 15, and needs equal widths.
         """
-        parts, work = [own] * self._count, []
-        for other in self._others:
-            parts[other] = own.new_empty(len(own), widths[other])
-            work.append(self._group.recv([parts[other]], other, 0))
-        work += [self._group.send([own], other, 0) for other in self._others]
-        for pending in work:
-            pending.wait(self._patience)
-        return parts
+        if len(self._room) < whole.size:
+            self._room = np.empty(whole.size, np.float32)
+        rank, count, room, rows = self._rank, self._count, self._room, len(own)
+        order = [*parts[rank:], *parts[:rank]]
+        edges = [0, *accumulate(rows * len(part) for part in order)]
+        room[: own.size] = own.reshape(-1)
+        for have in (2**power for power in range((count - 1).bit_length())):
+            more = min(have, count - have)
+            coming, going = room[edges[have] : edges[have + more]], room[: edges[more]]
+            receiving = self._group.recv([torch.from_numpy(coming)], (rank + have) % count, 0)
+            sending = self._group.send([torch.from_numpy(going)], (rank - have) % count, 0)
+            receiving.wait(self._patience)
+            sending.wait(self._patience)
+        for part, (start, stop) in zip(order, pairwise(edges), strict=True):
+            whole[:, part.start : part.stop] = room[start:stop].reshape(rows, -1)
 
     def _store(self, point: MeetingPoint) -> Any:
         if isinstance(point, str):

@@ -7,9 +7,8 @@ those. Any other op first gathers the whole row, and every rank then computes th
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-import torch
+import numpy as np
 
 from samebit.backends.base import (
     Adapter,
@@ -26,7 +25,7 @@ from samebit.backends.base import (
     Tensor,
 )
 from samebit.cluster.peers import Peers
-from samebit.loading.shares import Part, Split
+from samebit.loading.shares import Part, Split, dealt
 from samebit.sampling.draw import Pick
 from samebit.step import Chunk, Query
 
@@ -77,19 +76,19 @@ class _Lookup:
 
     def localised(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         own, local = self.split.own, []
-        ids = torch.tensor([i for chunk in chunks for i in chunk.input.token_ids])
-        stops = torch.tensor([part.stop for part in self.split.parts])
-        self._owners = torch.bucketize(ids, stops, right=True)
+        ids = [i for chunk in chunks for i in chunk.input.token_ids]
+        self._owners = np.searchsorted([part.stop for part in self.split.parts], ids, "right")
         for chunk in chunks:
             rows = tuple(i - own.start if i in own else 0 for i in chunk.input.token_ids)
             local.append(chunk._replace(input=replace(chunk.input, token_ids=rows)))
         return local
 
-    def choose(self, given: Any, out: Any) -> None:
+    def choose(self, own: Floats, out: Floats) -> None:
         """Supplied embeddings are the same on every rank, so any owner will do for those."""
-        rows, widths = torch.as_tensor(given), [given.shape[1]] * len(self.split.parts)
-        candidates = torch.stack(self._peers.gather(rows, widths))
-        torch.as_tensor(out).copy_(candidates[self._owners, torch.arange(len(rows))])
+        (rows, width), ranks = own.shape, len(self.split.parts)
+        candidates = np.empty((rows, ranks, width), np.float32)
+        self._peers.gather(dealt(range(ranks * width), ranks), own, candidates.reshape(rows, -1))
+        out[:] = candidates[np.arange(rows), self._owners]
 
 
 class _SplitOps:
@@ -155,8 +154,4 @@ def _own(vector: Floats, split: Split) -> Floats:
 
 
 def _gathering(peers: Peers, split: Split) -> Exchange:
-    return Exchange(split.width, partial(_gather, peers, [len(part) for part in split.parts]))
-
-
-def _gather(peers: Peers, widths: Sequence[int], own: Any, whole: Any) -> None:
-    torch.cat(peers.gather(torch.as_tensor(own), widths), dim=1, out=torch.as_tensor(whole))
+    return Exchange(split.width, partial(peers.gather, split.parts))

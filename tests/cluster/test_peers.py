@@ -1,0 +1,40 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from samebit.loading.shares import dealt
+from tests.support.answers import same_bits
+from tests.support.checkpoints import numbers
+
+pytestmark = pytest.mark.cluster
+
+
+def met(count, patience):
+    from samebit.cluster.peers import Peers
+
+    peers = [Peers(rank, count, "127.0.0.1") for rank in range(count)]
+    point = peers[0].invite()
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(lambda own: own.meet(point, patience), peers))
+    return peers
+
+
+@pytest.mark.parametrize("count", [2, 5, 8])
+def test_every_rank_gathers_uneven_columns(count):
+    parts, peers = dealt(range(43), count), met(count, 60)
+    for rows in (1, 700, 3):
+        whole = numbers("whole", rows, 43)
+
+        def gather(own, part, whole=whole):
+            own.gather(parts, whole[:, part].copy(), out := np.empty_like(whole))
+            return same_bits(out, whole)
+
+        with ThreadPoolExecutor(count) as pool:
+            assert all(pool.map(gather, peers, parts))
+
+
+def test_a_rank_gives_up_on_one_that_is_frozen():
+    waiting, _frozen = met(2, 0.05)
+    with pytest.raises(RuntimeError, match="Timed out"):
+        waiting.gather(dealt(range(2), 2), numbers("own", 1, 1), numbers("whole", 1, 2))
