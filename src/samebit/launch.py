@@ -33,6 +33,11 @@ def open_engine(given: EngineArgs) -> BackgroundEngine:
 def _check_cluster_settings(args: EngineArgs) -> None:
     ranks, replicas = args.tensor_parallel_size > 1, args.data_parallel_size > 1
     uses_ray = replicas or (ranks and args.ranks_on_ray)
+    if uses_ray and args.device == "cuda":
+        raise ConfigError(
+            "--device cuda lacks what runs on Ray: --data-parallel-size, --ray-address and "
+            "--distributed-executor-backend ray."
+        )
     if args.ray_address is not None and not uses_ray:
         raise ConfigError(
             "--ray-address needs something for Ray to place: replicas, or ranks without "

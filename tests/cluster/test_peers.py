@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -16,8 +17,7 @@ def met(count, patience):
     peers = [Peers(rank, count, "127.0.0.1") for rank in range(count)]
     point = peers[0].invite()
     with ThreadPoolExecutor(count) as pool:
-        list(pool.map(lambda own: own.meet(point, patience), peers))
-    return peers
+        return list(pool.map(lambda own: own.meet(point, timedelta(seconds=patience)), peers))
 
 
 @pytest.mark.parametrize("count", [2, 5, 8])

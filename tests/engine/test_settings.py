@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from samebit import LLM, ConfigError, EngineArgs, SamplingParams
-from samebit.backends.cpu.machine import Memory
+from samebit.backends.base import Memory
 from samebit.engine import stats
 from samebit.engine.memory import size_pool
 from tests.support.answers import answer

@@ -24,7 +24,7 @@ def evict_and_ask_again(llm, meddle=lambda: None):
 
 
 def descriptor(llm):
-    return internals(llm).runner._swap._file.fileno()
+    return internals(llm).runner._swap.store.file.fileno()
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["float16", "fp8"])

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from samebit import LLM, ConfigError, GenerationError, ModelError, SamplingParams
-from samebit.backends.cpu.machine import Memory
-from samebit.engine import startup
+from samebit.backends.base import Memory
 from samebit.sampling.draw import Draw
 from samebit.speculation.drafter import Guess
 from samebit.step import Query
@@ -90,7 +89,7 @@ def test_a_failing_drafter_proposes_nothing_and_is_soon_left_alone(tiny, tmp_pat
 
 
 def test_a_drafter_never_shortens_the_context(tiny, monkeypatch):
-    monkeypatch.setattr(startup, "memory", lambda: Memory(10**9, 900_000))
+    monkeypatch.setattr("samebit.backends.cpu.machine.memory", lambda _: Memory(10**9, 900_000))
     with LLM(tiny) as llm:
         assert llm._model.max_model_len == 512
     with pytest.raises(ConfigError, match="fewer than --max-model-len 512"):

@@ -3,6 +3,8 @@
 The methods have the signatures of `samebit.spec`, so one piece of code can drive either.
 """
 
+import hashlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +32,13 @@ from samebit.step import Chunk, ModelInput, Query
 # NumPy has neither bfloat16 nor FP8, so uint16 and uint8 stand for their bits.
 _WEIGHT_TYPES: dict[str, WeightType] = {"H": "bfloat16", "e": "float16", "f": "float32", "B": "fp8"}
 _BLOCK_SIZE = 16
+
+
+def numbers(*shape: int, scale: int = 1) -> Floats:
+    """Multiples of 2^-23 in [-1, 1), times `scale`. NumPy's generators are not frozen; SHAKE is."""
+    stream = hashlib.shake_128(repr((shape, scale)).encode()).digest(4 * math.prod(shape))
+    integers: Floats = (np.frombuffer(stream, "<i4") >> 8).astype(np.float32)
+    return np.asarray(integers * np.float32(scale / 2**23), np.float32).reshape(shape)
 
 
 class ArrayOps:
@@ -69,6 +78,9 @@ class ArrayOps:
     def linear_int8(self, x: Floats, weight: Floats) -> Floats:
         return self._product(x, Linear(self.quantized(weight, "int8")))
 
+    def embed(self, table: NDArray[Any]) -> Floats:
+        return self._like_first(lambda _, x: x, table)
+
     def embed_int8(self, table: Floats) -> Floats:
         matrix = self.quantized(table, "int8")
         return self._like_first(lambda ops, _: ops.embed(matrix), table)
@@ -101,16 +113,17 @@ class ArrayOps:
         kv_format: KVFormat = "float16",
         key_bias: tuple[Floats, Sequence[float], float] | None = None,
     ) -> Floats:
-        cache = self._backend.kv_layer(KVShape(*keys.shape[1:]), kv_format, len(keys))
+        cache = self._backend.kv_layer(KVShape(*keys.shape[1:]), kv_format, len(keys) + _BLOCK_SIZE)
         bias = key_bias and KeyBias(key_bias[0].reshape(-1), Rotary((*key_bias[1],), key_bias[2]))
         forward = self._run(
             lambda ops, *qkv: ops.attention(*qkv, cache, window, bias), queries, keys, values
         )
-        out, last = forward.output(range(len(keys))), len(keys) - 1
-        # The last row is done again in a step of its own, which takes the paths of decoding.
-        forward.run([_chunk(ModelInput(last, (last,)))], _BLOCK_SIZE, {})
-        if forward.output([0]).tobytes() != out[last].tobytes():
-            out[last] = np.nan  # at most one of the two is right
+        out = forward.output(rows := range(len(keys)))
+        # The last rows are done again in steps of their own, which take the paths of decoding.
+        for row in rows[-2:]:
+            forward.run([_chunk(ModelInput(row, (row,)))], _BLOCK_SIZE, {})
+            if forward.output([0]).tobytes() != out[row].tobytes():
+                out[row] = np.nan  # at most one of the two is right
         return out.reshape(queries.shape)
 
     def logprobs(self, logits: Floats) -> Floats:

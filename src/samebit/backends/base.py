@@ -54,6 +54,22 @@ class KVLayer(Protocol):
     def restore(self, first_slot: int, saved: NDArray[np.uint8], /) -> None: ...
 
 
+class PageStore(Protocol):
+    """Where the swap tier keeps its pages. Any of these may raise `OSError`."""
+
+    def room(self, page: int) -> NDArray[np.uint8]:
+        """To be filled, and then kept."""
+
+    def keep(self, page: int) -> None: ...
+
+    def read(self, page: int) -> NDArray[np.uint8]: ...
+
+
+class Memory(NamedTuple):
+    total_bytes: int
+    available_bytes: int
+
+
 class Linear(NamedTuple):
     weight: Matrix
     bias: Floats | None = None
@@ -170,6 +186,15 @@ class Backend(MatrixMaker, Protocol):
     @property
     def description(self) -> str:
         """What runs the ops, for the start-up log."""
+
+    @property
+    def torch_device(self) -> Any:
+        """Of the tensors that an `Exchange` is given, or None if those are NumPy's arrays."""
+
+    def memory(self, sharers: int) -> Memory:
+        """For weights and the pool, if so many processes on this machine want some."""
+
+    def page_store(self, page_bytes: int) -> PageStore: ...
 
     def adapter(self, updates: Sequence[LowRankUpdate]) -> Adapter: ...
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
 from samebit.backends.base import Adapter
-from samebit.backends.cpu.machine import memory
-from samebit.backends.cpu.selection import open_cpu_backend
 from samebit.cluster.seats import Seat
 from samebit.cluster.settings import MeetingPoint, require_version
 from samebit.engine.args import EngineArgs
+from samebit.engine.devices import open_backend
 from samebit.engine.holder import Contents, LocalHolder, Needs
 from samebit.loading.adapter_data import AdapterData
 from samebit.loading.settings import ModelSettings
@@ -19,12 +19,13 @@ from samebit.runner.runner import Losses, RunnerShape
 from samebit.step import StepPlan, StepResult
 
 # How long a rank waits for another within a step of this many rows, or fewer.
-_PATIENCE_SECONDS, _PATIENCE_ROWS = 30, 512
+_PATIENCE, _PATIENCE_ROWS = timedelta(seconds=30), 512
 
 
 class Opened(NamedTuple):
     needs: Needs
     description: str
+    arithmetic: str
 
 
 class Rank:
@@ -40,10 +41,12 @@ class Rank:
 
         torch.set_num_threads(1)
         share = Share(settings.config, self._number, args.tensor_parallel_size)
-        self._backend, room = open_cpu_backend(args.threads), memory().shared_by(self._seat.sharers)
-        self._holder = LocalHolder(args, settings, self._backend, room, share)
+        self._backend = backend = open_backend(args, settings.config.head_dim, self._number)
+        self._holder = LocalHolder(
+            args, settings, backend, backend.memory(self._seat.sharers), share
+        )
         self._peers = Peers(self._number, args.tensor_parallel_size, self._host)
-        return Opened(self._holder.needs[0], self._holder.description)
+        return Opened(self._holder.needs[0], backend.description, backend.arithmetic)
 
     def invite(self) -> MeetingPoint | None:
         return None if self._number else self._peers.invite()
@@ -51,8 +54,9 @@ class Rank:
     def load(self, meeting_point: MeetingPoint, shape: RunnerShape, swaps: bool) -> Contents:
         from samebit.cluster.split import SplitForward
 
-        self._peers.meet(meeting_point, _PATIENCE_SECONDS * max(1, shape.max_rows / _PATIENCE_ROWS))
-        compiler = partial(SplitForward, self._backend, self._peers)
+        patience = _PATIENCE * max(1, shape.max_rows / _PATIENCE_ROWS)
+        gatherer = self._peers.meet(meeting_point, patience, self._backend.torch_device)
+        compiler = partial(SplitForward, self._backend, gatherer)
         self._adapters: dict[str, Adapter] = {}
         contents, self._runner = self._holder.load(shape, swaps=swaps, compiler=compiler)
         return contents

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any, Protocol, Self
 from weakref import WeakValueDictionary
 
-from samebit.backends.base import Adapter, Backend
-from samebit.backends.cpu.machine import Memory
+from samebit.backends.base import Adapter, Backend, Memory
 from samebit.cluster.processes import RankProcesses
 from samebit.cluster.rank import Opened
 from samebit.cluster.settings import portable
 from samebit.engine.args import EngineArgs
 from samebit.engine.holder import Contents
 from samebit.engine.startup import Built, build_engine
+from samebit.errors import ConfigError
 from samebit.loading.adapter_data import AdapterData
 from samebit.loading.hub import ModelSource
 from samebit.loading.settings import ModelSettings
@@ -36,12 +36,18 @@ class Ranks(Protocol):
 
 
 class RankGroup:
-    def __init__(self, ranks: Ranks, args: EngineArgs, settings: ModelSettings) -> None:
+    def __init__(
+        self, ranks: Ranks, args: EngineArgs, settings: ModelSettings, arithmetic: str
+    ) -> None:
         self.adapters: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
         self.keeps_hidden = False
         self.ranks = ranks
         self._installed: set[str] = set()
         opened: list[Opened] = ranks.call("open", __version__, portable(args), settings)
+        for other in {rank.arithmetic for rank in opened} - {arithmetic}:
+            raise ConfigError(
+                f"The ranks' GPUs must be of one model, not {arithmetic} and {other}."
+            )
         self.needs = [rank.needs for rank in opened]
         kinds = dict.fromkeys(rank.description for rank in opened)
         self.description = f"{len(opened)} ranks with {' or '.join(kinds)}"
@@ -98,7 +104,7 @@ def build_on_ranks(
     with ExitStack() as on_failure:
 
         def open_group(
-            args: EngineArgs, settings: ModelSettings, _: Backend, __: Memory
+            args: EngineArgs, settings: ModelSettings, backend: Backend, _: Memory
         ) -> RankGroup:
             count = args.tensor_parallel_size
             Share(settings.config, 0, count)  # which refuses too many, before any is started
@@ -106,7 +112,7 @@ def build_on_ranks(
                 ModelSource(args.model, args.revision).fetch_weights()  # once for all
             ranks = start() if start else RankProcesses(count, sharers)
             on_failure.callback(ranks.close)
-            return RankGroup(ranks, args, settings)
+            return RankGroup(ranks, args, settings, backend.arithmetic)
 
         built = build_engine(args, open_group, sharers)
         on_failure.pop_all()

@@ -4,11 +4,13 @@ A product gives each rank some columns. Ops that work column by column, or head 
 those. Any other op first gathers the whole row, and every rank then computes the same bits.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-import numpy as np
+import torch
 
 from samebit.backends.base import (
     Adapter,
@@ -24,7 +26,7 @@ from samebit.backends.base import (
     Rotary,
     Tensor,
 )
-from samebit.cluster.peers import Peers
+from samebit.cluster.gathering import Gatherer
 from samebit.loading.shares import Part, Split, dealt
 from samebit.sampling.draw import Pick
 from samebit.step import Chunk, Query
@@ -40,10 +42,10 @@ class SplitForward:
     """A `Forward`. All ranks must make the same calls. Each knows only its own broken rows."""
 
     def __init__(
-        self, backend: Backend, peers: Peers, forward: Callable[[Ops], Tensor], max_rows: int
+        self, backend: Backend, peers: Gatherer, forward: Callable[[Ops], Tensor], max_rows: int
     ) -> None:
         self._peers = peers
-        self._lookup = _Lookup(peers)
+        self._lookup = _Lookup(peers, max_rows)
 
         def split(ops: Ops) -> Tensor:
             split_ops = _SplitOps(ops, peers, self._lookup)
@@ -71,28 +73,32 @@ class _Lookup:
 
     split: Split
 
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: Gatherer, max_rows: int) -> None:
         self._peers = peers
+        self._owners = torch.zeros(max_rows, dtype=torch.int64, device=peers.device)
 
     def localised(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         own, local = self.split.own, []
         ids = [i for chunk in chunks for i in chunk.input.token_ids]
-        self._owners = np.searchsorted([part.stop for part in self.split.parts], ids, "right")
+        stops = [part.stop for part in self.split.parts]
+        self._owners[: len(ids)] = torch.tensor([bisect_right(stops, i) for i in ids])
         for chunk in chunks:
             rows = tuple(i - own.start if i in own else 0 for i in chunk.input.token_ids)
             local.append(chunk._replace(input=replace(chunk.input, token_ids=rows)))
         return local
 
-    def choose(self, own: Floats, out: Floats) -> None:
+    def choose(self, given: Any, out: Any) -> None:
         """Supplied embeddings are the same on every rank, so any owner will do for those."""
-        (rows, width), ranks = own.shape, len(self.split.parts)
-        candidates = np.empty((rows, ranks, width), np.float32)
-        self._peers.gather(dealt(range(ranks * width), ranks), own, candidates.reshape(rows, -1))
-        out[:] = candidates[np.arange(rows), self._owners]
+        own, ranks = torch.as_tensor(given), len(self.split.parts)
+        rows, width = own.shape
+        candidates = own.new_empty(rows, ranks, width)
+        self._peers.gather(dealt(range(ranks * width), ranks), own, candidates.view(rows, -1))
+        owners = self._owners[:rows, None, None].expand(rows, 1, width)
+        torch.gather(candidates, 1, owners, out=torch.as_tensor(out)[:, None])
 
 
 class _SplitOps:
-    def __init__(self, ops: Ops, peers: Peers, lookup: _Lookup) -> None:
+    def __init__(self, ops: Ops, peers: Gatherer, lookup: _Lookup) -> None:
         self._ops, self._peers, self._lookup = ops, peers, lookup
 
     def whole(self, x: Tensor) -> Tensor:
@@ -153,5 +159,5 @@ def _own(vector: Floats, split: Split) -> Floats:
     return vector[split.own.start : split.own.stop]
 
 
-def _gathering(peers: Peers, split: Split) -> Exchange:
+def _gathering(peers: Gatherer, split: Split) -> Exchange:
     return Exchange(split.width, partial(peers.gather, split.parts))

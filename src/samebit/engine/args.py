@@ -114,14 +114,14 @@ class EngineArgs:
     gpu_memory_utilization: float | None = _setting(
         None,
         _number("above 0 and at most 1", lambda share: 0 < share <= 1),
-        "Caps weights plus KV pool at this share of RAM. Default: the pool may take half of what "
-        "is free after loading. It is touched only as it fills.",
+        "Caps weights plus KV pool at this share of the device's memory. Default: 0.9 on a GPU. "
+        "On a CPU the pool may take half of what is free, and is touched only as it fills.",
     )
     enable_prefix_caching: bool = _setting(True, _SWITCH, "Reuse the KV blocks of shared prefixes.")
     swap_space: float = _setting(
         0.0,
         _number("a number of GiB", lambda gib: 0 <= gib <= 2**20),
-        "GiB of temporary file for blocks that the prefix cache evicts.",
+        "GiB for blocks that the prefix cache evicts: a file, or for a GPU pinned memory.",
     )
 
     speculative_config: dict[str, Any] | None = _setting(
@@ -163,6 +163,10 @@ class EngineArgs:
         _integer(1, 1024),
         "Compute threads of each rank. Default: one for each core that it may use.",
     )
+    device: str = _setting(
+        "cpu", _one_of("auto", "cpu", "cuda"), "cpu or cuda. auto is cpu: a GPU gives other bits."
+    )
+    enforce_eager: bool = _setting(False, _SWITCH, "On a GPU, do not replay steps as CUDA graphs.")
     tensor_parallel_size: int = _setting(
         1, _integer(1, 256), "Also -tp. Processes that each hold a share of the model."
     )
@@ -187,7 +191,6 @@ class EngineArgs:
         _one_of("auto", "bfloat16", "float16", "half", "float32", "float"),
         "weights keep their stored type, and activations are float32",
     )
-    enforce_eager: bool = _inert(False, _SWITCH, "a CPU has no graphs to turn off")
     trust_remote_code: bool = _inert(False, _SWITCH, "a model's own code is never run")
     use_v2_block_manager: bool = _inert(False, _SWITCH, "there is one block manager")
     enable_chunked_prefill: bool = _inert(True, _SWITCH, "prefill is always chunked")
@@ -236,6 +239,8 @@ def checked(given: EngineArgs) -> EngineArgs:
 def _plain(name: str, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if name == "device" and value == "auto":
+        return "cpu"
     if name == "dtype" and value is not None:
         return str(value).removeprefix("torch.")
     return None if name == "max_model_len" and value == -1 else value
@@ -253,6 +258,8 @@ def notes_on_inert_settings(args: EngineArgs) -> list[str]:
             given = flag(setting.name if value else f"no_{setting.name}")
             given += "" if isinstance(value, bool) else f" {value}"
             notes.append(f"{given} changes nothing: {setting.metadata['why']}.")
+    if args.enforce_eager and args.device == "cpu":
+        notes.append("--enforce-eager changes nothing: a CPU has no graphs to turn off.")
     if args.swap_space and not args.enable_prefix_caching:
         notes.append(
             "--swap-space changes nothing: swap is a tier of the prefix cache, which is off."

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from samebit.backends.base import Adapter, Backend, KVFormat
-from samebit.backends.cpu.machine import Memory, usable_cores
+from samebit.backends.base import Adapter, Backend, KVFormat, Memory
+from samebit.backends.cpu.machine import usable_cores
 from samebit.engine.args import EngineArgs
 from samebit.engine.costs import ModelCosts
 from samebit.loading.adapter_data import AdapterData

@@ -3,13 +3,14 @@
 import logging
 from typing import NamedTuple
 
-from samebit.backends.cpu.machine import Memory
+from samebit.backends.base import Memory
 from samebit.engine.args import EngineArgs
 from samebit.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 MAX_POOL_TOKENS = 2**30  # the kernels number slots in 32 bits
+_DEFAULT_SHARES = {"cpu": None, "cuda": 0.9}
 
 
 class PoolSize(NamedTuple):
@@ -62,7 +63,7 @@ def _blocks(
                 f"does not fit beside the weights in {size(memory.total_bytes)} of memory."
             )
         return blocks, "--num-gpu-blocks-override"
-    if (share := args.gpu_memory_utilization) is None:
+    if (share := args.gpu_memory_utilization or _DEFAULT_SHARES[args.device]) is None:
         budget = max(free // 2, block_bytes)
     elif (budget := min(free, int(share * memory.total_bytes) - weight_bytes)) < block_bytes:
         raise ConfigError(

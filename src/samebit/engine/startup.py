@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from samebit.backends.base import Backend
-from samebit.backends.cpu.machine import Memory, memory, usable_cores
-from samebit.backends.cpu.selection import open_cpu_backend
+from samebit.backends.base import Backend, Memory
+from samebit.backends.cpu.machine import usable_cores
 from samebit.engine.admission import Admission
 from samebit.engine.args import EngineArgs, flag
 from samebit.engine.blueprint import Blueprint, Loaded
 from samebit.engine.core import Engine
+from samebit.engine.devices import open_backend
 from samebit.engine.holder import Holder, LocalHolder, Needs, kv_format_of
 from samebit.engine.memory import PoolSize, size, size_pool, swap_pages
 from samebit.errors import ConfigError, ModelError
@@ -51,14 +51,13 @@ def build_engine(
     The cheap checks come first, so that a refusal does not wait for the weights.
     """
     started, speculation = time.monotonic(), speculative_config(args)
-    room = memory().shared_by(sharers)
-    # A drafter runs here, while the ranks wait.
-    threads = args.threads and max(
-        args.threads, min(args.threads * args.tensor_parallel_size, usable_cores())
-    )
-    backend, blueprint = open_cpu_backend(threads), Blueprint(args)
+    blueprint, cores = Blueprint(args), usable_cores()
     config = blueprint.settings.config
-    holder = open_holder(args, blueprint.settings, backend, room)
+    # A drafter runs here, while the ranks wait.
+    threads = args.threads or cores
+    threads = max(threads, min(threads * args.tensor_parallel_size, cores))
+    backend = open_backend(replace(args, threads=threads), config.head_dim)
+    holder = open_holder(args, blueprint.settings, backend, backend.memory(sharers))
 
     kv_format, block_size, max_rows = (
         kv_format_of(args),
@@ -87,7 +86,7 @@ def build_engine(
         admission.model,
         Scheduler(SchedulerLimits(args.max_num_seqs, max_rows, costs.token_time), tables),
         runner,
-        drafter.finish(shape, config.vocab_size, backend.threads) if drafter else None,
+        drafter.finish(shape, config.vocab_size, threads) if drafter else None,
     )
     pool_bytes = pool.blocks * sum(needs.block_bytes for needs in holder.needs)
     summary = (

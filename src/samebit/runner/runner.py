@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from samebit.backends.base import Adapter, Backend, Forward, KVFormat, Ops, Tensor
 from samebit.models.decoder import Decoder
-from samebit.runner.swap_file import SwapFile
+from samebit.runner.swap import Swap
 from samebit.step import Chunk, ChunkResult, Query, StepPlan, StepResult, Transfer
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,9 @@ class Runner:
         self._forward = compiler(lambda ops: model(ops, self.caches), max_rows)
         self._head = model.lm_head
         block_bytes = kv_block_bytes(model, backend, kv_format, block_size)
-        self._swap = SwapFile(self.caches, block_size, block_bytes) if swaps else None
+        self._swap = (
+            Swap(self.caches, block_size, backend.page_store(block_bytes)) if swaps else None
+        )
 
     def execute(self, plan: StepPlan) -> StepResult:
         """A chunk that cannot be computed gets an error, and no other does."""

@@ -10,11 +10,13 @@ from samebit.backends.base import (
     KVShape,
     LowRankUpdate,
     Matrix,
+    Memory,
     Ops,
     Tensor,
     WeightType,
 )
-from samebit.backends.cpu import _native
+from samebit.backends.cpu import _native, machine
+from samebit.backends.cpu.page_file import PageFile
 from samebit.backends.cpu.recorder import Recorder, native_matrix
 from samebit.sampling.draw import Pick
 from samebit.step import Chunk, Query
@@ -27,6 +29,7 @@ class CpuAdapter:
 
 class CpuBackend:
     arithmetic = "f32-v1"
+    torch_device = None
 
     def __init__(self, kernel_set: str, threads: int) -> None:
         self.device = _native.Device(kernel_set, threads)
@@ -36,6 +39,12 @@ class CpuBackend:
     @property
     def description(self) -> str:
         return f"{self.kernel_set} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def memory(self, sharers: int) -> Memory:
+        return machine.memory(sharers)
+
+    def page_store(self, page_bytes: int) -> PageFile:
+        return PageFile(page_bytes)
 
     def matrix(
         self, weight_type: WeightType, outputs: int, inputs: int, group: int | None = None

@@ -7,22 +7,15 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
+
+from samebit.backends.base import Memory
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CPU_INFO = Path("/proc/cpuinfo")
 CPU_ROOT = Path("/sys/devices/system/cpu")
-
-
-class Memory(NamedTuple):
-    total_bytes: int
-    available_bytes: int
-
-    def shared_by(self, count: int) -> "Memory":
-        return Memory(self.total_bytes // count, self.available_bytes // count)
 
 
 def usable_cores() -> int:
@@ -54,14 +47,15 @@ def cpu_name() -> str:
     return platform.machine()
 
 
-def memory() -> Memory:
+def memory(sharers: int = 1) -> Memory:
     host = psutil.virtual_memory()
     total = host.total
     for folder in _cgroup_folders("memory"):
         for limit in _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes"):
             if limit.isdigit():
                 total = min(total, int(limit))
-    return Memory(total, min(host.available, total - psutil.Process().memory_info().rss))
+    available = min(host.available, total - psutil.Process().memory_info().rss)
+    return Memory(total // sharers, available // sharers)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

@@ -5,14 +5,13 @@ each kernel's tiles, tails and segment edges in a few milliseconds.
 """
 
 import hashlib
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from samebit.backends.arrays import ArrayOps
-from samebit.backends.base import Backend, Floats
+from samebit.backends.arrays import ArrayOps, numbers
+from samebit.backends.base import Backend
 
 
 class Case(NamedTuple):
@@ -21,85 +20,78 @@ class Case(NamedTuple):
     compute: Callable[[Any], object]  # given `samebit.spec` or an `ArrayOps`
 
 
-def _numbers(*shape: int, scale: int = 1) -> Floats:
-    """Multiples of 2^-23 in [-1, 1), times `scale`. NumPy's generators are not frozen; SHAKE is."""
-    stream = hashlib.shake_128(repr((shape, scale)).encode()).digest(4 * math.prod(shape))
-    integers: Floats = (np.frombuffer(stream, "<i4") >> 8).astype(np.float32)
-    return np.asarray(integers * np.float32(scale / 2**23), np.float32).reshape(shape)
-
-
 def _linear(ops: Any, weight_type: str) -> object:
-    weight = _numbers(67, 137)
+    weight = numbers(67, 137)
     stored = {
         "bfloat16": (weight.view(np.uint32) >> 16).astype(np.uint16),
         "float16": weight.astype(np.float16),
         "float32": weight,
     }[weight_type]
     row_counts = (1, 2, 13, 49) if weight_type == "bfloat16" else (1, 7)
-    return np.vstack([ops.linear(_numbers(rows, 137), stored, _numbers(67)) for rows in row_counts])
+    return np.vstack([ops.linear(numbers(rows, 137), stored, numbers(67)) for rows in row_counts])
 
 
 def _coded(ops: Any) -> object:
     """Weights of few magnitudes fit their tables. Those of one output's last segment do not."""
-    weight = (_numbers(163, 192).view(np.uint32) >> 16).astype(np.uint16) & 0x87FF | 0x3800
+    weight = (numbers(163, 192).view(np.uint32) >> 16).astype(np.uint16) & 0x87FF | 0x3800
     weight[40, 128:] = np.arange(64) * 200
-    return np.vstack([ops.linear(_numbers(rows, 192), weight) for rows in (1, 2, 5, 13)])
+    return np.vstack([ops.linear(numbers(rows, 192), weight) for rows in (1, 2, 5, 13)])
 
 
 def _coded_fp8(ops: Any) -> object:
-    weight = (_numbers(163, 192).view(np.uint32) >> 8).astype(np.uint8) & 0xB7
+    weight = (numbers(163, 192).view(np.uint32) >> 8).astype(np.uint8) & 0xB7
     weight[40, 128:] = np.arange(64) * 4
-    scales = _numbers(163, 2)
-    return np.vstack([ops.linear_fp8(_numbers(n, 192), weight, scales, 128) for n in (1, 2, 13)])
+    scales = numbers(163, 2)
+    return np.vstack([ops.linear_fp8(numbers(n, 192), weight, scales, 128) for n in (1, 2, 13)])
 
 
 def _int8(ops: Any) -> object:
     """Signs alone make the largest products, which must not saturate."""
-    x, weight = _numbers(11, 549), _numbers(67, 549)
+    x, weight = numbers(11, 549), numbers(67, 549)
     cases = [(x[:1], weight), (x, weight), (np.sign(x[:3]), np.sign(weight))]
     return np.vstack([*(ops.linear_int8(*case) for case in cases), ops.embed_int8(weight).T[:70]])
 
 
 def _denormals(ops: Any) -> object:
-    tiny = (_numbers(3, 20).view(np.uint32) & 0x807FFFFF).view(np.float32)
-    return ops.add(ops.linear(tiny, _numbers(20, 20)), tiny)
+    tiny = (numbers(3, 20).view(np.uint32) & 0x807FFFFF).view(np.float32)
+    return ops.add(ops.linear(tiny, numbers(20, 20)), tiny)
 
 
 def _rope(ops: Any) -> object:
-    return ops.rope(_numbers(9, 2, 38), 5000, [1 / (6 + 7**i) for i in range(19)], 1.25)
+    return ops.rope(numbers(9, 2, 38), 5000, [1 / (6 + 7**i) for i in range(19)], 1.25)
 
 
 def _attention(ops: Any, length: int, head_dim: int, window: int | None) -> object:
-    keys, values = _numbers(length, 1, head_dim, scale=4), _numbers(length, 1, head_dim, scale=2)
-    return ops.attention(_numbers(length, 2, head_dim, scale=8), keys, values, window)
+    keys, values = numbers(length, 1, head_dim, scale=4), numbers(length, 1, head_dim, scale=2)
+    return ops.attention(numbers(length, 2, head_dim, scale=8), keys, values, window)
 
 
 def _fp8_linear(ops: Any) -> object:
-    weight = (_numbers(67, 137).view(np.uint32) >> 8).astype(np.uint8)
+    weight = (numbers(67, 137).view(np.uint32) >> 8).astype(np.uint8)
     weight[weight & 0x7F == 0x7F] = 0  # NaN
     cases = [(1, 1, None), (13, 2, 128), (49, 5, 32)]
     return np.vstack(
         [
-            ops.linear_fp8(_numbers(rows, 137), weight, _numbers(67, groups), group)
+            ops.linear_fp8(numbers(rows, 137), weight, numbers(67, groups), group)
             for rows, groups, group in cases
         ]
     )
 
 
 def _fp8_attention(ops: Any, length: int, window: int | None, *, biased: bool) -> object:
-    keys, values = _numbers(length, 2, 18, scale=4), _numbers(length, 2, 18, scale=2)
-    bias = (_numbers(2, 18), [1 / (6 + 7**i) for i in range(9)], 1.25) if biased else None
-    return ops.attention(_numbers(length, 4, 18, scale=8), keys, values, window, "fp8", bias)
+    keys, values = numbers(length, 2, 18, scale=4), numbers(length, 2, 18, scale=2)
+    bias = (numbers(2, 18), [1 / (6 + 7**i) for i in range(9)], 1.25) if biased else None
+    return ops.attention(numbers(length, 4, 18, scale=8), keys, values, window, "fp8", bias)
 
 
 def _adapted(ops: Any) -> object:
     return ops.linear_adapted(
-        _numbers(3, 137), _numbers(35, 137), _numbers(5, 137), _numbers(35, 5), 0.3
+        numbers(3, 137), numbers(35, 137), numbers(5, 137), numbers(35, 5), 0.3
     )
 
 
 def _draws(ops: Any) -> object:
-    logits = _numbers(300, scale=4)
+    logits = numbers(300, scale=4)
     settings: list[dict[str, Any]] = [
         {"temperature": 0.0, "repetition_penalty": 9.0, "prompt_ids": range(150)},
         {"temperature": 1.5},
@@ -110,7 +102,7 @@ def _draws(ops: Any) -> object:
 
 
 def _processed(ops: Any) -> object:
-    logits, mask = _numbers(300, scale=4), _numbers(9).tobytes()
+    logits, mask = numbers(300, scale=4), numbers(9).tobytes()
     return [
         ops.processed_logprobs(logits, temperature=t, top_p=0.9, allowed_bits=mask)
         for t in (0, 0.7)
@@ -125,23 +117,23 @@ CASES = (
     Case(
         "rms_norm",
         "91ecd0db843c7353",
-        lambda ops: ops.rms_norm(_numbers(3, 300), _numbers(150), 1e-5),
+        lambda ops: ops.rms_norm(numbers(3, 300), numbers(150), 1e-5),
     ),
     Case(
         "swiglu",
         "8ff28a1b0d6a9385",
-        lambda ops: ops.swiglu(_numbers(5, 99, scale=128), _numbers(5, 99)),
+        lambda ops: ops.swiglu(numbers(5, 99, scale=128), numbers(5, 99)),
     ),
     Case("rope", "4b32a40efc6176f2", _rope),
     Case("attention", "11b24b42cee9ba9e", lambda ops: _attention(ops, 20, 72, None)),
     Case("attention, windowed", "8d0cadc242db12cb", lambda ops: _attention(ops, 150, 6, 37)),
-    Case("logprobs", "8e8daafa6e42d6ee", lambda ops: ops.logprobs(_numbers(333, scale=16))),
+    Case("logprobs", "8e8daafa6e42d6ee", lambda ops: ops.logprobs(numbers(333, scale=16))),
     Case("draw", "884998b6848edeb3", _draws),
     Case("linear, FP8", "994d0484e3ed8ab6", _fp8_linear),
     Case(
         "quantize",
         "be7a5575acab4747",
-        lambda ops: ops.linear_quantized(_numbers(2, 137), _numbers(35, 137)),
+        lambda ops: ops.linear_quantized(numbers(2, 137), numbers(35, 137)),
     ),
     Case("linear, adapted", "63aa39b6c03d68e5", _adapted),
     Case(

@@ -1,0 +1,127 @@
+"""`Backend` on one GPU, or under Triton's interpreter on none."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+import triton
+
+from samebit.backends.base import (
+    Exchange,
+    Floats,
+    KVFormat,
+    KVShape,
+    LowRankUpdate,
+    Matrix,
+    Memory,
+    Ops,
+    Tensor,
+    WeightType,
+)
+from samebit.backends.cpu import machine
+from samebit.backends.cuda import picking
+from samebit.backends.cuda.batch import Batch
+from samebit.backends.cuda.graphs import Graphs
+from samebit.backends.cuda.kernels import linear
+from samebit.backends.cuda.program import Program, exchanged
+from samebit.backends.cuda.tensors import (
+    CudaAdapter,
+    CudaKVLayer,
+    CudaMatrix,
+    PinnedPages,
+    cuda_matrix,
+    slot_bytes,
+)
+from samebit.sampling.draw import Pick
+from samebit.step import Chunk, Query
+
+_LOGIT_ROWS = 256  # that are made at a time
+_WORKING_BYTES = 2**31  # for activations, logits, graphs and NCCL
+
+
+class CudaBackend:
+    def __init__(self, device: torch.device, *, eager: bool) -> None:
+        self.torch_device = device
+        self._is_real = device.type == "cuda"
+        self._eager = eager
+        self.description = torch.cuda.get_device_name(device) if self._is_real else "an interpreter"
+        # The GPU and the compiler both have a say in the order of a sum.
+        model = re.sub(r"\W+", "-", self.description.lower().removeprefix("an "))
+        self.arithmetic = f"tf32-v0-{model}-triton-{triton.__version__}"
+
+    def memory(self, sharers: int) -> Memory:
+        """A GPU has one process."""
+        if not self._is_real:
+            return machine.memory(sharers)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.torch_device)
+        return Memory(total, free - _WORKING_BYTES)
+
+    def matrix(
+        self, weight_type: WeightType, outputs: int, inputs: int, group: int | None = None
+    ) -> CudaMatrix:
+        return CudaMatrix(self.torch_device, weight_type, outputs, inputs, group)
+
+    def adapter(self, updates: Sequence[LowRankUpdate]) -> CudaAdapter:
+        return CudaAdapter(updates)
+
+    def kv_slot_bytes(self, shape: KVShape, kv_format: KVFormat) -> int:
+        return slot_bytes(shape, kv_format)
+
+    def kv_layer(self, shape: KVShape, kv_format: KVFormat, slots: int) -> CudaKVLayer:
+        return CudaKVLayer(self.torch_device, shape, kv_format, slots)
+
+    def page_store(self, page_bytes: int) -> PinnedPages:
+        return PinnedPages(page_bytes, pinned=self._is_real)
+
+    def compile(
+        self, forward: Callable[[Ops], Tensor], max_rows: int, *, queried_only: bool = False
+    ) -> "CudaForward":
+        result = forward(program := Program(self.torch_device, max_rows))
+        replay = Graphs().run if self._is_real else lambda _, launch: launch()
+        batch = Batch(self.torch_device, program.bounds)
+        return CudaForward(program, result, batch, None if self._eager else replay)
+
+
+class CudaForward:
+    def __init__(
+        self,
+        program: Program,
+        result: int,
+        batch: Batch,
+        replay: Callable[..., torch.Tensor] | None,
+    ) -> None:
+        self._program, self._result, self._batch, self._replay = program, result, batch, replay
+
+    def run(
+        self, chunks: Sequence[Chunk], block_size: int, adapters: Mapping[str, CudaAdapter]
+    ) -> Sequence[int]:
+        batch, program = self._batch, self._program
+        shape = batch.load(chunks, block_size, adapters)
+        if self._replay and batch.is_decoding(shape):
+            shape = shape.padded(program.bounds.rows)
+            launch = partial(program.run, batch.view(shape), self._result)
+            self._output = self._replay((shape, batch.generation), launch)
+        else:
+            self._output = program.run(batch.view(shape), self._result)
+        return [row for row, flag in enumerate(batch.broken[: shape.rows].tolist()) if flag]
+
+    def pick(
+        self, head: Matrix, queries: Sequence[Query], join: Exchange | None = None
+    ) -> Sequence[Pick | None]:
+        picks = []
+        for start in range(0, len(queries), _LOGIT_ROWS):
+            some = queries[start : start + _LOGIT_ROWS]
+            hidden = linear.operand(self._rows([query.row for query in some]))
+            logits = linear.total(cuda_matrix(head).times(hidden))
+            picks += picking.pick(exchanged(logits, join) if join else logits, some)
+        return picks
+
+    def output(self, rows: Sequence[int]) -> Floats:
+        return self._rows(rows).cpu().numpy()  # type: ignore[no-any-return]
+
+    def _rows(self, rows: Sequence[int]) -> torch.Tensor:
+        if not all(0 <= row < len(self._output) for row in rows):
+            raise ValueError("a row is outside the batch")
+        return self._output[torch.tensor(rows, dtype=torch.int64, device=self._output.device)]

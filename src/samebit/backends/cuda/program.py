@@ -1,0 +1,129 @@
+"""Turns a model's calls into a list of launches, whose constants are all on the GPU already."""
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from samebit.backends.base import Exchange, Floats, KeyBias, KVLayer, Linear, Matrix, Rotary
+from samebit.backends.cuda.batch import Bounds, View
+from samebit.backends.cuda.kernels import attention, kv_cache, linear, rowwise
+from samebit.backends.cuda.tensors import CudaKVLayer, cuda_matrix
+
+_UNBOUNDED = 2**31
+
+
+class _Step(NamedTuple):
+    run: Callable[..., torch.Tensor]  # given a `View`, and then its inputs
+    inputs: tuple[int, ...]
+
+
+class Program:
+    """Implements `Ops` by taking notes. A tensor is the number of the step that makes it."""
+
+    def __init__(self, device: torch.device, max_rows: int) -> None:
+        self.bounds = Bounds(max_rows, _UNBOUNDED, _UNBOUNDED, 0)
+        self._device = device
+        self._steps: list[_Step] = []
+        self._last_reader: dict[int, int] = {}
+        self._turns = cache(self._fixed_point)
+
+    def run(self, view: View, result: int) -> torch.Tensor:
+        values: dict[int, torch.Tensor] = {}
+        for number, (run, inputs) in enumerate(self._steps):
+            values[number] = run(view, *(values[each] for each in inputs))
+            for each in set(inputs) - {result}:
+                if self._last_reader[each] == number:
+                    del values[each]
+        return values[result]
+
+    def embed(self, table: Matrix) -> int:
+        own, vocabulary = cuda_matrix(table), min(self.bounds.vocabulary, table.outputs)
+        self.bounds = self.bounds._replace(vocabulary=vocabulary, width=table.inputs)
+        return self._note(
+            lambda view: rowwise.embed(
+                own.data, view.token_ids, view.is_supplied, view.batch.supplied
+            )
+        )
+
+    def linear(self, x: int, *layers: Linear) -> Sequence[int]:
+        operand = self._note(lambda _, x: linear.operand(x), x)
+        return [self._product(operand, layer) for layer in layers]
+
+    def rms_norm(self, x: int, weight: Floats, epsilon: float) -> int:
+        gain = self._sent(weight)
+        return self._note(lambda _, x: rowwise.rms_norm(x, gain, float(epsilon)), x)
+
+    def add(self, a: int, b: int) -> int:
+        return self._note(lambda _, a, b: rowwise.add(a, b), a, b)
+
+    def swiglu(self, gate: int, up: int) -> int:
+        return self._note(lambda _, gate, up: rowwise.swiglu(gate, up), gate, up)
+
+    def rotations(self, rotary: Rotary) -> int:
+        turns, magnitude = self._turns(rotary), float(rotary.magnitude)
+        return self._note(lambda view: rowwise.rotations(view.places[0], turns, magnitude))
+
+    def rope(self, x: int, rotations: int) -> int:
+        return self._note(lambda _, x, angles: rowwise.rope(x, angles), x, rotations)
+
+    def attention(
+        self,
+        queries: int,
+        keys: int,
+        values: int,
+        cache: KVLayer,
+        window: int | None,
+        key_bias: KeyBias | None,
+    ) -> int:
+        assert isinstance(cache, CudaKVLayer), "the cache belongs to another back end"
+        self.bounds = self.bounds._replace(slots=min(self.bounds.slots, cache.slots))
+        bias = kv_cache.TurnedBias()
+        if key_bias and cache.is_fp8:
+            given, rotary = key_bias
+            bias = kv_cache.TurnedBias(
+                self._sent(given), self._turns(rotary), float(rotary.magnitude)
+            )
+
+        def run(
+            view: View, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+        ) -> torch.Tensor:
+            kv_cache.write(keys, values, cache.cache, bias, view.places, view.batch.broken)
+            return attention.attend(queries, cache.cache, bias, view.chunks, window)
+
+        return self._note(run, queries, keys, values)
+
+    def exchange(self, x: int, exchange: Exchange) -> int:
+        return self._note(lambda _, x: exchanged(x, exchange), x)
+
+    def _product(self, operand: int, layer: Linear) -> int:
+        weight = cuda_matrix(layer.weight)
+        bias = None if layer.bias is None else self._sent(layer.bias)
+
+        def run(view: View, x: torch.Tensor) -> torch.Tensor:
+            out = linear.total(weight.times(x), bias)
+            for rows, adapter in view.batch.adapted:
+                adapter.apply(weight, x, rows, out)
+            return out
+
+        return self._note(run, operand)
+
+    def _note(self, run: Callable[..., torch.Tensor], *inputs: int) -> int:
+        self._last_reader |= dict.fromkeys(inputs, number := len(self._steps))
+        self._steps.append(_Step(run, inputs))
+        return number
+
+    def _sent(self, values: Any) -> torch.Tensor:
+        return torch.from_numpy(np.array(values)).to(self._device)
+
+    def _fixed_point(self, rotary: Rotary) -> torch.Tensor:
+        turns = [int(Fraction(rate) * 2**64) % 2**64 for rate in rotary.turns]
+        return self._sent(np.array(turns, np.uint64).view(np.int64))
+
+
+def exchanged(x: torch.Tensor, exchange: Exchange) -> torch.Tensor:
+    exchange.function(x, out := x.new_empty(len(x), exchange.width))
+    return out

@@ -1,0 +1,154 @@
+"""What lives in the GPU's memory between steps, and the host's memory that it swaps to."""
+
+import errno
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from samebit.backends.base import Floats, KVFormat, KVShape, LowRankUpdate, Matrix, WeightType
+from samebit.backends.cuda.kernels import linear
+from samebit.backends.cuda.kernels.kv_cache import MAX_HEAD_DIM, Cache
+from samebit.errors import ConfigError
+
+_WEIGHT_TYPES = {
+    "bfloat16": torch.int16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+    "fp8": torch.uint8,
+}
+_CACHE_TYPES = {"float16": torch.float16, "fp8": torch.uint8}
+_PINNED_BYTES = 2**26  # that are taken at a time
+
+
+class CudaMatrix:
+    def __init__(
+        self,
+        device: torch.device,
+        weight_type: WeightType,
+        outputs: int,
+        inputs: int,
+        group: int | None,
+    ) -> None:
+        if group and group < linear.LEAST_GROUP:
+            raise ConfigError(
+                f"--device cuda lacks FP8 blocks of {group} columns. It needs {linear.LEAST_GROUP}."
+            )
+        self.outputs, self.inputs, self._group = outputs, inputs, group
+        self._device, self._dtype = device, _WEIGHT_TYPES[weight_type]
+        self._groups = -(-inputs // (group or inputs)) if weight_type == "fp8" else 0
+        self.size_bytes: int = outputs * (inputs * self._dtype.itemsize + 4 * self._groups)
+
+    @cached_property
+    def data(self) -> torch.Tensor:
+        """It is taken at its first use, so a model that is too large is refused by its size."""
+        return torch.zeros(self.outputs, self.inputs, dtype=self._dtype, device=self._device)
+
+    @cached_property
+    def _scales(self) -> torch.Tensor:
+        return torch.empty(self.outputs, self._groups, dtype=torch.float32, device=self._device)
+
+    def fill(self, first_output: int, rows: NDArray[np.uint8], /) -> None:
+        _copy(rows, self.data[first_output:].view(torch.uint8))
+
+    def fill_scales(self, first_output: int, rows: Floats, /) -> None:
+        _copy(rows, self._scales[first_output:])
+
+    def fill_quantized(self, first_output: int, rows: Floats, /) -> None:
+        """On the host, and to the same bytes as for a CPU."""
+        rows = rows.reshape(-1, self.inputs)
+        scales = np.maximum(np.abs(rows).max(axis=1) / np.float32(448), np.float32(2.0**-40))
+        numbers = torch.from_numpy(rows / scales[:, None]).to(torch.float8_e4m3fn)
+        self.fill(first_output, numbers.view(torch.uint8).numpy())
+        self.fill_scales(first_output, scales)
+
+    def seal(self) -> None:
+        """It is read as it was filled."""
+
+    def times(self, operand: torch.Tensor) -> torch.Tensor:
+        return linear.multiply(
+            operand, self.data, self._scales if self._groups else None, self._group
+        )
+
+
+def cuda_matrix(matrix: Matrix) -> CudaMatrix:
+    assert isinstance(matrix, CudaMatrix), "the matrix belongs to another back end"
+    return matrix
+
+
+class CudaAdapter:
+    def __init__(self, updates: Sequence[LowRankUpdate]) -> None:
+        self._updates = {
+            base: (cuda_matrix(a), cuda_matrix(b), scale) for base, a, b, scale in updates
+        }
+
+    def apply(self, base: Matrix, x: torch.Tensor, rows: range, out: torch.Tensor) -> None:
+        if base in self._updates:
+            a, b, scale = self._updates[base]
+            narrow = linear.total(a.times(linear.operand(x, rows)))
+            linear.add_total(b.times(linear.operand(narrow)), scale, out, rows.start)
+
+
+class CudaKVLayer:
+    def __init__(
+        self, device: torch.device, shape: KVShape, kv_format: KVFormat, slots: int
+    ) -> None:
+        self._slot_bytes = slot_bytes(shape, kv_format)
+        self.is_fp8, self.slots = kv_format == "fp8", slots
+        self.cache = Cache(
+            torch.empty(slots, 2, *shape, dtype=_CACHE_TYPES[kv_format], device=device),
+            torch.empty(slots, 2, shape.heads, dtype=torch.float32, device=device),
+        )
+
+    def save(self, first_slot: int, out: NDArray[np.uint8], /) -> None:
+        for own, saved in self._pieces(first_slot, out):
+            saved.copy_(own)
+
+    def restore(self, first_slot: int, saved: NDArray[np.uint8], /) -> None:
+        for own, piece in self._pieces(first_slot, saved):
+            own.copy_(piece)
+
+    def _pieces(self, first_slot: int, saved: NDArray[np.uint8]) -> list[tuple[torch.Tensor, ...]]:
+        slots = slice(first_slot, first_slot + len(saved) // self._slot_bytes)
+        own = [tensor[slots].view(torch.uint8).flatten() for tensor in self.cache]
+        return [*zip(own, torch.from_numpy(saved).split([*map(len, own)]), strict=True)]
+
+
+def slot_bytes(shape: KVShape, kv_format: KVFormat) -> int:
+    if shape.head_dim > MAX_HEAD_DIM:
+        raise ConfigError(f"--device cuda lacks a head_dim of over {MAX_HEAD_DIM}.")
+    return 2 * shape.heads * (shape.head_dim * int(_CACHE_TYPES[kv_format].itemsize) + 4)
+
+
+class PinnedPages:
+    """A `PageStore` that the GPU copies to and from directly. It grows as pages are written."""
+
+    def __init__(self, page_bytes: int, *, pinned: bool) -> None:
+        self._shape = (max(1, _PINNED_BYTES // page_bytes), page_bytes)
+        self._pinned = pinned
+        self._slabs: dict[int, NDArray[np.uint8]] = {}
+
+    def room(self, page: int) -> NDArray[np.uint8]:
+        slab, index = divmod(page, self._shape[0])
+        if slab not in self._slabs:
+            try:
+                memory = torch.empty(self._shape, dtype=torch.uint8, pin_memory=self._pinned)
+            except RuntimeError as error:
+                raise OSError(errno.ENOMEM, "no more memory can be pinned") from error
+            self._slabs[slab] = memory.numpy()
+        return self._slabs[slab][index]  # type: ignore[no-any-return]
+
+    def keep(self, page: int) -> None:
+        """It was written in place."""
+
+    def read(self, page: int) -> NDArray[np.uint8]:
+        return self.room(page)
+
+
+def _copy(values: NDArray[Any], to: torch.Tensor) -> None:
+    to.view(-1)[: values.size].copy_(
+        torch.from_numpy(np.require(values, requirements=["C", "W"])).view(-1)
+    )

@@ -1,0 +1,50 @@
+"""Moves blocks to the swap tier's pages and back, and checks that they are the same."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+
+from samebit.backends.base import KVLayer, PageStore
+from samebit.step import Transfer
+
+logger = logging.getLogger(__name__)
+
+
+class Swap:
+    """A transfer that fails says so, and costs only a recompute."""
+
+    def __init__(self, caches: Sequence[KVLayer], block_size: int, store: PageStore) -> None:
+        self.store = store
+        self._caches = caches
+        self._block_size = block_size
+        self._checksums: dict[int, bytes] = {}  # in memory, out of a disk's reach
+        self._reported: set[str] = set()
+
+    def spill(self, transfer: Transfer) -> bool:
+        self._checksums.pop(transfer.page, None)
+        try:
+            page = self.store.room(transfer.page)
+            for cache, part in zip(self._caches, page.reshape(len(self._caches), -1), strict=True):
+                cache.save(transfer.block * self._block_size, part)
+            self.store.keep(transfer.page)
+        except OSError as error:
+            return self._failed(f"writing failed: {error.strerror}")
+        self._checksums[transfer.page] = hashlib.sha256(page.data).digest()
+        return True
+
+    def restore(self, transfer: Transfer) -> bool:
+        try:
+            page = self.store.read(transfer.page)
+        except OSError as error:
+            return self._failed(f"reading failed: {error.strerror}")
+        if hashlib.sha256(page.data).digest() != self._checksums.get(transfer.page):
+            return self._failed("a block came back changed")
+        for cache, part in zip(self._caches, page.reshape(len(self._caches), -1), strict=True):
+            cache.restore(transfer.block * self._block_size, part)
+        return True
+
+    def _failed(self, cause: str) -> bool:
+        if cause not in self._reported:
+            self._reported.add(cause)
+            logger.warning("Swap: %s. Such blocks are computed again when needed.", cause)
+        return False
