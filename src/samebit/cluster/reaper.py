@@ -1,16 +1,23 @@
-"""A script that kills the processes that its arguments name, once its standard input closes."""
+"""A script that kills the children of a process's raylet, once its standard input closes.
+
+It looks for them until it is sent something, since that process may end while Ray is starting.
+"""
 
 import sys
 from contextlib import suppress
+from select import select
 
 import psutil
 
 if __name__ == "__main__":
-    processes = []  # each knows when it began, so one that has inherited its number is spared
-    for pid in sys.argv[1:]:
+    agents = set()  # each knows when it began, so one that has inherited its number is spared
+    has_started = False
+    while not has_started:
+        has_started = bool(select([sys.stdin], [], [], 0.05)[0])
         with suppress(psutil.Error):
-            processes.append(psutil.Process(int(pid)))
+            for child in psutil.Process(int(sys.argv[1])).children():
+                agents.update(child.children() if child.name() == "raylet" else ())
     sys.stdin.read()
-    for process in processes:
+    for agent in agents:
         with suppress(psutil.Error):
-            process.kill()
+            agent.kill()

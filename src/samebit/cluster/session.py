@@ -1,20 +1,20 @@
 """This process's connection to Ray, which its engines share."""
 
+import atexit
 import logging
 import os
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from unittest import mock
 
-import psutil
 import ray
-from ray._private import node, ray_constants, worker
+from ray._private import node, ray_constants
 
 from samebit.cluster import reaper
 from samebit.errors import ConfigError, brief
@@ -55,33 +55,57 @@ def ray_session(address: str | None) -> Iterator[bool]:
 
 
 def _open(address: str | None) -> _Session:
-    if ray.is_initialized():
-        return _Session(address, False, ExitStack())
+    with ExitStack() as closer:
+        is_ours = not ray.is_initialized()
+        if is_ours:
+            _connect(address, closer)
+        # Exit hooks run last first. An engine that is still open must close before Ray's hooks run.
+        atexit.register(weakref.finalize._exitfunc)  # type: ignore[attr-defined]
+        return _Session(address, is_ours and address is None, closer.pop_all())
+
+
+def _connect(address: str | None, closer: ExitStack) -> None:
+    """On a thread that stays, because Ray's processes die with the one that started them.
+
+    There no Ctrl-C lifts `_kept_local` halfway, and Ray leaves the signal handlers alone.
+    """
     if address and "://" in address:
         raise ConfigError(f"--ray-address takes the head's HOST:PORT, not {brief(address)}.")
-    with ExitStack() as closer:
-        # Ray's processes die with the thread that started them, so that one must stay. Off the main
-        # thread, Ray also leaves the signal handlers alone.
-        thread = closer.enter_context(ThreadPoolExecutor(1, "samebit-ray"))
-        after_shutdown = closer.enter_context(ExitStack())
-        closer.callback(ray.shutdown)
-        if address is None:
-            closer.enter_context(_kept_local())
-        try:
-            thread.submit(partial(_join, address) if address else _start).result()
-        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            doing = f"join Ray at {brief(address)}" if address else "start Ray"
-            raise ConfigError(f"Cannot {doing}: {error}") from error
-        if address is None:
-            after_shutdown.enter_context(_start_reaper())
-        return _Session(address, address is None, closer.pop_all())
+    connected, leaving = Future[None](), threading.Event()
+
+    def attend() -> None:
+        with ExitStack() as stack:
+            try:
+                _join(address, stack) if address else _start(stack)
+                connected.set_result(None)
+            except BaseException as error:
+                connected.set_exception(error)
+            leaving.wait()
+
+    thread = threading.Thread(target=attend, name="samebit-ray", daemon=True)
+    thread.start()
+    closer.callback(thread.join)
+    closer.callback(leaving.set)
+    try:
+        connected.result()
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        doing = f"join Ray at {brief(address)}" if address else "start Ray"
+        raise ConfigError(f"Cannot {doing}: {error}") from error
 
 
-def _join(address: str) -> None:
+def _join(address: str, stack: ExitStack) -> None:
+    stack.callback(ray.shutdown)
     ray.init(address, logging_level=logging.ERROR)
 
 
-def _start() -> None:
+def _start(stack: ExitStack) -> None:
+    stack.enter_context(_kept_local())
+    # If this process is killed, Ray's agents would spend minutes trying to report that.
+    words = [sys.executable, "-P", reaper.__file__, str(os.getpid())]
+    watcher = subprocess.Popen(words, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+    assert watcher.stdin
+    stack.enter_context(watcher)
+    stack.callback(ray.shutdown)
     ray.init(
         "local",
         num_cpus=1,
@@ -91,14 +115,7 @@ def _start() -> None:
         include_dashboard=False,
         logging_level=logging.ERROR,
     )
-
-
-def _start_reaper() -> subprocess.Popen[bytes]:
-    """If this process is killed, Ray's agents would spend minutes trying to report that."""
-    (raylet,) = worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
-    agents = (str(child.pid) for child in psutil.Process(raylet.process.pid).children())
-    words = [sys.executable, "-P", reaper.__file__, *agents]
-    return subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True)
+    watcher.stdin.write(b"started")
 
 
 @contextmanager

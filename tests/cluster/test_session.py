@@ -1,0 +1,62 @@
+"""Starting, joining and leaving Ray, which is faked."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from unittest import mock
+
+import pytest
+
+from tests.support.processes import assert_all_end, descendants
+from tests.support.servers import wait_until
+
+pytestmark = pytest.mark.cluster
+
+
+def enter(address=None):
+    from samebit.cluster.session import ray_session
+
+    with ray_session(address) as is_private:
+        return is_private
+
+
+def test_ctrl_c_lets_a_starting_ray_stay_local_and_then_ends_its_agents(tmp_path):
+    (raylet := tmp_path / "raylet").symlink_to(shutil.which("sh"))
+    agents, seen = [], []
+
+    def init(*_, **__):
+        with subprocess.Popen([raylet, "-c", "sleep 100 & wait"]) as process:
+            agents.extend(wait_until(lambda: descendants(process.pid)))
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(1.5)
+            seen.append(os.environ.get("RAY_USAGE_STATS_ENABLED"))
+            process.kill()
+
+    with (
+        mock.patch.multiple("ray", init=init, shutdown=lambda: seen.append("shutdown")),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        enter()
+    assert seen == ["0", "shutdown"]
+    assert_all_end(agents)
+
+
+def test_what_a_script_leaves_open_closes_before_ray_does():
+    script = """
+import atexit, threading, weakref, ray
+from samebit.cluster.session import ray_session
+threads = []
+def init(*_, **__):
+    threads.append(threading.current_thread())
+    atexit.register(print, "Ray's hook")
+ray.init = init
+weakref.finalize(ray, int)
+(session := ray_session(None)).__enter__()
+weakref.finalize(ray, lambda: print("engine", threads[0].is_alive()))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed == "engine True\nRay's hook\n"
