@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from unittest import mock
 
 import pytest
 
+from samebit import ConfigError
 from tests.support.processes import assert_all_end, descendants
 from tests.support.servers import wait_until
 
@@ -60,3 +62,16 @@ weakref.finalize(ray, lambda: print("engine", threads[0].is_alive()))
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed == "engine True\nRay's hook\n"
+
+
+def test_an_address_without_a_head_is_refused_at_once_and_local_is_a_private_ray():
+    with socket.socket() as closed, mock.patch("ray.init") as init:
+        closed.bind(("127.0.0.2", 0))
+        for address, cause in {
+            f"127.0.0.2:{closed.getsockname()[1]}": "Connection refused",
+            "127.0.0.2:99999": "no port 99999",
+            "nonsense": "Invalid address",
+        }.items():
+            with pytest.raises(ConfigError, match=f"Cannot join Ray at '{address}'.*{cause}"):
+                enter(address)
+        assert not init.called and enter("local")

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -14,12 +15,13 @@ from dataclasses import dataclass
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, services
 
 from samebit.cluster import reaper
 from samebit.errors import ConfigError, brief
 
 _OBJECT_STORE_BYTES = 2**29  # for adapters, and plans with many embeddings
+_CONNECT_SECONDS = 10
 
 
 @dataclass
@@ -39,6 +41,8 @@ def ray_session(address: str | None) -> Iterator[bool]:
     """Yields whether the cluster is private. One that the caller has joined already is used."""
     global _current
     address = address or os.environ.get("RAY_ADDRESS") or None
+    if address == "local":  # Ray's word for a new one
+        address = None
     with _lock:
         _current = session = _current or _open(address)
         if address not in (None, session.address):
@@ -94,8 +98,14 @@ def _connect(address: str | None, closer: ExitStack) -> None:
 
 
 def _join(address: str, stack: ExitStack) -> None:
+    """Ray would knock for a quarter of an hour where there is no head."""
+    host, _, port = services.canonicalize_bootstrap_address_or_die(address).rpartition(":")
+    if not 0 < int(port) < 2**16:
+        raise ValueError(f"There is no port {port}.")
+    socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     stack.callback(ray.shutdown)
-    ray.init(address, logging_level=logging.ERROR)
+    with mock.patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1):
+        ray.init(address, logging_level=logging.ERROR)
 
 
 def _start(stack: ExitStack) -> None:
