@@ -6,7 +6,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 NATIVE := $(shell find csrc -type f)
-EXTRA_TESTS := reference or clients or browser or emulated or examples or packaging
+EXTRA_TESTS := reference or clients or browser or emulated or examples or packaging or cuda
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -22,7 +22,7 @@ test: .venv/.samebit .venv/.group-test
 	$(PYTEST) --dist worksteal -m "not ($(EXTRA_TESTS) or cluster)" $(ARGS)
 
 test-extras: .venv/.samebit .venv/.group-test .venv/.group-extras
-	$(PYTEST) --dist loadgroup -m "$(EXTRA_TESTS)" $(ARGS)
+	$(PYTEST) --dist loadgroup -m "($(EXTRA_TESTS)) and not cluster" $(ARGS)
 
 # Ray may look for outside addresses by itself, so it gets a network with no way out.
 test-cluster: .venv/.samebit .venv/.group-test .venv/.group-extras

@@ -9,6 +9,8 @@ from samebit import LLM
 from samebit.backends.cpu import _native
 from tests.support.checkpoints import FAMILIES, tiny_config, write_checkpoint
 
+pytest_plugins = ["tests.support.devices"]
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # A shell starts background jobs with SIGINT ignored, and tests send it here and to their children.
 signal.signal(signal.SIGINT, signal.default_int_handler)

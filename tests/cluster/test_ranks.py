@@ -12,7 +12,17 @@ import pytest
 
 from samebit import LLM, ConfigError, EngineDeadError, GenerationError, ModelError, SamplingParams
 from samebit.cluster.processes import RankProcesses
-from tests.support.answers import SMOL, alone, answer, internals, mixed_requests, run, token_ids
+from tests.support.answers import (
+    FP8,
+    SMOL,
+    alone,
+    answer,
+    few_requests,
+    internals,
+    mixed_requests,
+    run,
+    token_ids,
+)
 from tests.support.checkpoints import tiny_config, tiny_tensors, write_checkpoint
 from tests.support.combinations import FIRED, check_many
 from tests.support.http import COMPLETIONS, post
@@ -76,6 +86,18 @@ def test_three_kv_heads_on_two_ranks_that_each_hold_their_share(reused_ranks):
     assert (answer(split), split.system_fingerprint) == (answer(whole), whole.system_fingerprint)
     assert large.block_bytes == 2 * small.block_bytes
     assert 0.45 < small.weight_bytes / large.weight_bytes / 2 < 0.5
+
+
+@pytest.mark.cuda
+def test_two_ranks_of_the_cuda_back_end_equal_one(device, tiny_models):
+    """The interpreter has gloo stand in for NCCL."""
+    import torch
+
+    if torch.cuda.device_count() < 2 and not device.is_interpreted:
+        pytest.skip("This needs two GPUs.")
+    folder, requests = tiny_models["qwen2"], device.sized(mixed_requests(), few_requests()[2:])
+    with LLM(folder, tensor_parallel_size=2, **FP8) as llm:
+        assert [*map(answer, run(llm, requests))] == alone(folder, requests, **FP8)
 
 
 def test_a_nan_in_one_ranks_keys_fails_its_request_alone(reused_ranks, tmp_path):

@@ -82,7 +82,7 @@ def test_replicas_on_both_outlive_a_frozen_one_and_refuse_a_changed_one(nodes, t
         assert [*map(answer, run(llm, requests))] == expected
         chats = [token_ids(chat, 64) for chat in range(6)]
         llm.generate(chats, SamplingParams(max_tokens=1))
-        turns = llm.generate([chat + [5] for chat in reversed(chats)], SamplingParams(max_tokens=1))
+        turns = llm.generate([[*chat, 5] for chat in chats[::-1]], SamplingParams(max_tokens=1))
         assert [turn.num_cached_tokens for turn in turns] == [64] * 6
         llm.reset_prefix_cache()
         assert {output.num_cached_tokens for output in llm.generate(chats)} == {0}

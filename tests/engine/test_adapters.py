@@ -1,5 +1,6 @@
 import asyncio
 import gc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from samebit.engine import adapters
 from tests.support.adapters import adapter_tensors, write_adapter
 from tests.support.answers import answer, internals, token_ids
 from tests.support.stepping import Turnstile
+
+pytestmark = pytest.mark.usefixtures("device")
 
 PROMPT = token_ids(0, 40)
 PARAMS = SamplingParams(seed=1, logprobs=2, ignore_eos=True)
@@ -21,22 +24,24 @@ def llm(tiny):
         yield opened
 
 
-def adapted(llm, folder, name="adapter"):
-    return llm.generate(PROMPT, PARAMS, lora_request=folder and LoRARequest(name, 1, folder))[0]
+def adapted(llm, folder, name="adapter", params=PARAMS):
+    return llm.generate(PROMPT, params, lora_request=folder and LoRARequest(name, 1, folder))[0]
 
 
-def test_several_adapters_share_a_batch_and_each_equals_its_solo_run(llm, tmp_path):
+@pytest.mark.interpreted
+def test_several_adapters_share_a_batch_and_each_equals_its_solo_run(llm, device, tmp_path):
+    params = replace(PARAMS, max_tokens=device.sized(16, 2))
     a, b = (write_adapter(tmp_path / label, label) for label in "ab")
     folders = [a, None, b, a, None]
     with Turnstile(internals(llm)) as turnstile:
         pass
     together = llm.generate(
-        [PROMPT] * 5, PARAMS, lora_request=[f and LoRARequest("x", 1, f) for f in folders]
+        [PROMPT] * 5, params, lora_request=[f and LoRARequest("x", 1, f) for f in folders]
     )
     assert len({chunk.input.adapter for chunk in turnstile.plans[0].chunks}) == 3
     for folder, output in zip(folders, together, strict=True):
         llm.reset_prefix_cache()
-        assert answer(adapted(llm, folder)) == answer(output)
+        assert answer(adapted(llm, folder, params=params)) == answer(output)
     assert (
         len({str(answer(o)) for o in together})
         == len({o.system_fingerprint for o in together})

@@ -12,6 +12,8 @@ from tests.support.answers import alone, answer, internals, token_ids
 from tests.support.checkpoints import numbers, tiny_config, tiny_tensors
 from tests.support.stepping import Turnstile
 
+pytestmark = pytest.mark.usefixtures("device")
+
 IDS = [*token_ids(0, 99), 70]
 TABLE = tiny_tensors(tiny_config())["model.embed_tokens.weight"]
 E = numbers("E", 40, 72)
@@ -31,11 +33,13 @@ def test_a_tokens_own_embedding_gives_that_tokens_bits(llm, dtype):
     assert others == [first] * 3
 
 
-def test_a_chat_may_hold_embeddings_between_its_text(llm):
+@pytest.mark.interpreted
+def test_a_chat_may_hold_embeddings_between_its_text(llm, device):
+    params = dataclasses.replace(PARAMS, max_tokens=device.sized(16, 2))
     ids = llm._model.tokenizer.encode("tide")
     parts = [{"type": "text", "text": "a"}, {"type": "prompt_embeds", "data": TABLE[ids]}, "b"]
     mixed, text = llm.chat(
-        [[{"role": "user", "content": c}] for c in (parts, "a\ntide\nb")], PARAMS
+        [[{"role": "user", "content": c}] for c in (parts, "a\ntide\nb")], params
     )
     assert answer(mixed) == answer(text)
 

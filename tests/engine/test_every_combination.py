@@ -8,7 +8,7 @@ CASES = int(os.environ.get("SAMEBIT_COMBINATIONS", 150))
 
 
 @pytest.mark.timeout(600 + CASES)
-def test_every_answer_equals_its_solo_run(tmp_path, tiny_models, caplog):
-    seen = check_many(tmp_path, tiny_models, range(CASES))
+def test_every_answer_equals_its_solo_run(tmp_path, tiny_models, caplog, device):
+    seen = check_many(tmp_path, tiny_models, range(CASES), has_int8=device.name == "cpu")
     assert all(seen[name] > CASES / 10 for name in FIRED), seen
     assert "failed" not in caplog.text

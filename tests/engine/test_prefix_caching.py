@@ -6,6 +6,8 @@ from samebit import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
 from tests.support.answers import alone, answer, internals, token_ids
 from tests.support.stepping import Turnstile
 
+pytestmark = pytest.mark.usefixtures("device")
+
 PROMPT = token_ids(0, 70)
 PARAMS = SamplingParams(seed=1, max_tokens=30, ignore_eos=True, logprobs=1)
 

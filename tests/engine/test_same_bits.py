@@ -1,9 +1,10 @@
 """The promise: a request's answer equals that of the request run alone and cold."""
 
 import random
+from functools import cache
 
 import pytest
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from samebit import LLM, SamplingParams
@@ -13,6 +14,7 @@ from tests.support.answers import (
     alone,
     answer,
     entry_bits,
+    few_requests,
     internals,
     mixed_requests,
     run,
@@ -21,39 +23,42 @@ from tests.support.answers import (
 from tests.support.checkpoints import FAMILIES
 from tests.support.pinned import PINNED, answer_digest
 
-
-@pytest.fixture(scope="module")
-def expected(tiny_models):
-    return {family: alone(folder, mixed_requests()) for family, folder in tiny_models.items()}
+pytestmark = pytest.mark.usefixtures("device")
 
 
-@given(
-    family=st.sampled_from(list(FAMILIES)),
-    order=st.permutations(range(len(mixed_requests()))),
-    block_size=st.sampled_from([1, 5, 8, 16, 32, 48]),
-    pool_tokens=st.sampled_from([180, 260, 4000]),
-    settings=st.fixed_dictionaries(
-        {
-            "max_num_batched_tokens": st.integers(1, 400),
-            "max_num_seqs": st.integers(1, 12),
-            "threads": st.integers(1, 4),
-            "enable_prefix_caching": st.booleans(),
-        }
-    ),
-)
-def test_under_any_schedule(
-    tiny_models, expected, family, order, block_size, pool_tokens, settings
-):
-    requests = [mixed_requests()[index] for index in order]
-    blocks = -(-pool_tokens // block_size)
-    with LLM(
-        tiny_models[family], block_size=block_size, num_gpu_blocks_override=blocks, **settings
-    ) as llm:
-        for _ in ("cold", "warm"):
-            assert list(map(answer, run(llm, requests))) == [expected[family][i] for i in order]
-        assert internals(llm).scheduler.pool.held == 0
+@pytest.mark.interpreted
+def test_under_any_schedule(tiny_models, device):
+    requests = device.sized(mixed_requests(), few_requests())
+    expected = cache(lambda family: alone(tiny_models[family], requests))
+
+    @settings(**device.sized({}, {"max_examples": 2, "phases": [Phase.generate]}))
+    @given(
+        family=st.sampled_from(device.sized([*FAMILIES], ["qwen3"])),
+        order=st.permutations(range(len(requests))),
+        block_size=st.sampled_from([1, 5, 8, 16, 32, 48]),
+        pool_tokens=st.sampled_from([180, 260, 4000]),
+        others=st.fixed_dictionaries(
+            {
+                "max_num_batched_tokens": st.integers(device.sized(1, 37), 400),
+                "max_num_seqs": st.integers(device.sized(1, 4), 12),
+                "threads": st.integers(1, 4),
+                "enable_prefix_caching": st.sampled_from([True, False]),
+                "enforce_eager": st.booleans(),
+            }
+        ),
+    )
+    def check(family, order, block_size, pool_tokens, others):
+        pool = {"block_size": block_size, "num_gpu_blocks_override": -(-pool_tokens // block_size)}
+        with LLM(tiny_models[family], **pool, **others) as llm:
+            for _ in ("cold", "warm"):
+                outputs = run(llm, [requests[i] for i in order])
+                assert list(map(answer, outputs)) == [expected(family)[i] for i in order]
+            assert internals(llm).scheduler.pool.held == 0
+
+    check()
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_every_kernel_set_and_every_machine(tiny_models, family, kernel_set, monkeypatch):
     monkeypatch.setenv("SAMEBIT_ISA", kernel_set)
@@ -76,8 +81,9 @@ def test_when_preempted(tiny, caching):
 
 @pytest.mark.parametrize("cached", [0, 16, 48, 128, 144])
 @pytest.mark.parametrize("kind", ["float16", "fp8"])
-def test_however_much_of_the_prompt_is_cached(tiny, cached, kind):
-    prompt, params = token_ids(0, 150), SamplingParams(seed=1, logprobs=5)
+def test_however_much_of_the_prompt_is_cached(tiny, device, cached, kind):
+    prompt = token_ids(0, 150)
+    params = SamplingParams(seed=1, logprobs=5, max_tokens=device.sized(16, 2))
     with LLM(tiny, kv_cache_dtype=kind) as llm:
         llm.generate([*prompt[:cached], 1], SamplingParams(max_tokens=1))
         (output,) = llm.generate(prompt, params)
@@ -111,10 +117,10 @@ class TestOnRealWeights:
         ("The tide", SamplingParams(seed=8, max_tokens=40, logprobs=5, prompt_logprobs=1)),
     )
 
-    @pytest.fixture(scope="class")
     @classmethod
-    def solo(cls):
-        return alone(SMOL, cls.REQUESTS)
+    @cache
+    def solo(cls, device):
+        return alone(SMOL, cls.REQUESTS, device=device.name)
 
     @pytest.mark.parametrize(
         "settings",
@@ -125,7 +131,8 @@ class TestOnRealWeights:
         ],
         ids=["defaults", "small chunks", "preempted"],
     )
-    def test_among_strangers_cold_and_warm(self, solo, settings):
+    def test_among_strangers_cold_and_warm(self, device, settings):
+        solo = self.solo(device)
         strangers = [
             (PROSE[i * 90 :][:60], SamplingParams(top_k=i, max_tokens=30, min_tokens=30))
             for i in range(4)
@@ -147,6 +154,7 @@ class TestOnRealWeights:
         with LLM(SMOL) as llm:
             assert_scoring_equals_decoding(llm, PROSE[:500])
 
+    @pytest.mark.cpu_only
     def test_on_every_kernel_set(self, kernel_set, monkeypatch):
         monkeypatch.setenv("SAMEBIT_ISA", kernel_set)
         with LLM(SMOL) as llm:

@@ -12,10 +12,12 @@ from tests.support.answers import answer, token_ids
 from tests.support.checkpoints import VOCAB
 from tests.support.tokenizers import EOS
 
+pytestmark = pytest.mark.usefixtures("device")
+
 PROMPT = [*token_ids(0, 11), 70]  # it ends with a whole character
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def llm(tiny_models):
     with LLM(tiny_models["qwen2"], max_logprobs=VOCAB) as opened:
         yield opened

@@ -24,6 +24,8 @@ from tests.support.drafters import eager_drafting
 from tests.support.tokenizers import write_sentencepiece
 from tests.support.tools import SCHEMA
 
+pytestmark = pytest.mark.usefixtures("device")
+
 FORMS = {
     "json": ({"json": SCHEMA}, lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
     "regex": ({"regex": r"[a-c]{2}/\d{3}潮"}, re.compile(r"[a-c]{2}/\d{3}潮").fullmatch),

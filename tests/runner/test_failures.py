@@ -6,10 +6,20 @@ import numpy as np
 import pytest
 
 from samebit import LLM, EngineDeadError, GenerationError, SamplingParams
-from tests.support.answers import alone, answer, internals, mixed_requests, run, token_ids
+from tests.support.answers import (
+    alone,
+    answer,
+    few_requests,
+    internals,
+    mixed_requests,
+    run,
+    token_ids,
+)
 from tests.support.checkpoints import tiny_config, tiny_tensors, write_checkpoint
 from tests.support.servers import wait_until
 from tests.support.stepping import Turnstile
+
+pytestmark = pytest.mark.usefixtures("device")
 
 CURSED = 1
 PARAMS = SamplingParams(seed=1, logprobs=2, max_tokens=12, logit_bias={CURSED: -100})
@@ -60,11 +70,17 @@ def test_an_exception_inside_a_step_fails_only_the_request_that_causes_it(tiny, 
     assert [survivor] == alone(tiny, [([5, 6], PARAMS)])
 
 
-def test_free_blocks_full_of_nans_change_nothing(tiny):
+@pytest.mark.interpreted
+def test_free_blocks_full_of_nans_change_nothing(tiny, device):
+    requests = device.sized(mixed_requests(), few_requests()[2:])
     with LLM(tiny, num_gpu_blocks_override=60, block_size=7) as llm:
         for cache in internals(llm).runner.caches:
-            cache.view()[:] = 0xFF
-        assert list(map(answer, run(llm, mixed_requests()))) == alone(tiny, mixed_requests())
+            if device.name == "cpu":
+                cache.view()[:] = 0xFF
+            else:
+                for tensor in cache.cache:
+                    tensor.fill_(np.nan)
+        assert list(map(answer, run(llm, requests))) == alone(tiny, requests)
 
 
 def test_a_dead_loop_fails_everyone_and_hangs_nobody(llm):

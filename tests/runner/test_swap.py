@@ -6,6 +6,8 @@ import pytest
 from samebit import LLM, SamplingParams
 from tests.support.answers import alone, answer, internals, run, token_ids
 
+pytestmark = pytest.mark.usefixtures("device")
+
 PARAMS = SamplingParams(seed=1, logprobs=2, max_tokens=5)
 FIRST, SECOND = token_ids(0, 100), token_ids(1, 110)
 
@@ -46,16 +48,22 @@ def test_evicted_blocks_come_back_with_their_bits(tiny_models, block_size, kv_ca
     )
 
 
+@pytest.mark.cpu_only
 def test_the_file_has_no_name_and_grows_on_demand(llm):
     assert (os.fstat(descriptor(llm)).st_nlink, os.fstat(descriptor(llm)).st_size) == (0, 0)
     evict_and_ask_again(llm)
     assert 0 < os.fstat(descriptor(llm)).st_size < 2**20
 
 
-def test_a_preempted_request_resumes_from_swap(tiny, llm):
+@pytest.mark.interpreted
+def test_a_preempted_request_resumes_from_swap(tiny, llm, device):
+    lengths, outputs = device.sized(([20] * 3, 90), ([31, 95], 4))
     requests = [
-        (token_ids(i, 20), SamplingParams(seed=i, max_tokens=90, ignore_eos=True, logprobs=0))
-        for i in range(3)
+        (
+            token_ids(i, length),
+            SamplingParams(seed=i, max_tokens=outputs, ignore_eos=True, logprobs=0),
+        )
+        for i, length in enumerate(lengths)
     ]
     assert list(map(answer, run(llm, requests))) == alone(tiny, requests)
     counts = internals(llm).scheduler.counts
@@ -66,6 +74,7 @@ def test_a_reset_empties_swap_too(llm):
     assert evict_and_ask_again(llm, llm.reset_prefix_cache).num_cached_tokens == 0
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     "fault", ["flipped bit", "truncated file", "read error", "full disk", "short write"]
 )

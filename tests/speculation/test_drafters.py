@@ -8,7 +8,15 @@ from samebit.backends.base import Memory
 from samebit.sampling.draw import Draw
 from samebit.speculation.drafter import Guess
 from samebit.step import Query
-from tests.support.answers import alone, answer, internals, mixed_requests, run, token_ids
+from tests.support.answers import (
+    alone,
+    answer,
+    few_requests,
+    internals,
+    mixed_requests,
+    run,
+    token_ids,
+)
 from tests.support.checkpoints import VOCAB, numbers, tiny_config, tiny_tensors, write_checkpoint
 from tests.support.drafters import (
     eager_drafting,
@@ -19,6 +27,8 @@ from tests.support.drafters import (
     write_mlp,
 )
 from tests.support.tokenizers import write_sentencepiece
+
+pytestmark = pytest.mark.usefixtures("device")
 
 REQUEST = (token_ids(0, 30), SamplingParams(seed=1, max_tokens=40, logprobs=1, ignore_eos=True))
 
@@ -53,17 +63,20 @@ def test_drafts_skip_no_rule(tiny, drafters, drafter, caplog):
     assert "failed" not in caplog.text
 
 
-def test_a_model_that_drafts_for_itself_is_always_right_at_any_temperature(tiny):
+@pytest.mark.interpreted
+def test_a_model_that_drafts_for_itself_is_always_right_at_any_temperature(tiny, device):
     """So the drafter has the target's noise, penalties and context, in small chunks too."""
+    requests = device.sized(mixed_requests()[:5], few_requests()[1::2])
+    expected = alone(tiny, requests)
     with LLM(
         tiny,
         speculative_config={"model": tiny, "num_speculative_tokens": 3},
         max_num_batched_tokens=29,
     ) as llm:
         for _ in ("cold", "warm"):
-            run(llm, mixed_requests()[:5])
+            assert list(map(answer, run(llm, requests))) == expected
         counts, drafter = internals(llm).scheduler.counts, internals(llm).speculator.drafter
-        assert counts.accepted_tokens == counts.draft_tokens > 100
+        assert counts.accepted_tokens == counts.draft_tokens > device.sized(100, 4)
         drafter.pool.check_invariants([])
         assert drafter.pool._idle and llm.reset_prefix_cache() and not drafter.pool._idle
 
@@ -88,6 +101,7 @@ def test_a_failing_drafter_proposes_nothing_and_is_soon_left_alone(tiny, tmp_pat
     assert caplog.text.count("The drafter failed") == 1
 
 
+@pytest.mark.cpu_only
 def test_a_drafter_never_shortens_the_context(tiny, monkeypatch):
     monkeypatch.setattr("samebit.backends.cpu.machine.memory", lambda _: Memory(10**9, 900_000))
     with LLM(tiny) as llm:

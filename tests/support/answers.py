@@ -3,6 +3,7 @@
 import hashlib
 import random
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +76,11 @@ def mixed_requests():
         (shared[:common] + token_ids(i, own), SamplingParams(max_tokens=24, logprobs=3, **setting))
         for i, (setting, (common, own)) in enumerate(zip(settings, lengths, strict=True))
     ]
+
+
+def few_requests():
+    """Of those, as many as Triton's interpreter can manage."""
+    return [(ids[:70], replace(own, max_tokens=4, n=1)) for ids, own in mixed_requests()[1:5]]
 
 
 def internals(handle):

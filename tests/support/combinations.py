@@ -39,7 +39,8 @@ FORMS = [StructuredOutputsParams(json_object=True), StructuredOutputsParams(rege
 
 
 class World:
-    def __init__(self, root, models, stack):
+    def __init__(self, root, models, stack, has_int8):
+        self.has_int8 = has_int8
         config, stored, _ = quantize(
             tiny_config("qwen2"), tiny_tensors(tiny_config("qwen2")), "compressed, block"
         )
@@ -57,7 +58,7 @@ class World:
         numeric = {
             "model": (model := draw.choice(self.models)),
             "quantization": draw.choice(
-                [None, "fp8", "int8" if model != self.models[-1] else None]
+                [None, "fp8", "int8" if self.has_int8 and model != self.models[-1] else None]
             ),
             "kv_cache_dtype": draw.choice(["auto", "fp8"]),
         }
@@ -154,11 +155,11 @@ def check(world, seed, **extra):
     )
 
 
-def check_many(root, models, seeds, **extra):
+def check_many(root, models, seeds, has_int8=True, **extra):
     """Returns how often each feature fired."""
     seen = Counter()
     with ExitStack() as stack:
-        world = World(root, models, stack)
+        world = World(root, models, stack, has_int8)
         for seed in seeds:
             try:
                 seen += check(world, seed, **extra)

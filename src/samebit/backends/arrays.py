@@ -119,11 +119,11 @@ class ArrayOps:
             lambda ops, *qkv: ops.attention(*qkv, cache, window, bias), queries, keys, values
         )
         out = forward.output(rows := range(len(keys)))
-        # The last rows are done again in steps of their own, which take the paths of decoding.
-        for row in rows[-2:]:
-            forward.run([_chunk(ModelInput(row, (row,)))], _BLOCK_SIZE, {})
-            if forward.output([0]).tobytes() != out[row].tobytes():
-                out[row] = np.nan  # at most one of the two is right
+        # The last rows are done again: elsewhere in their tiles, and by the paths of decoding.
+        for some in filter(None, (rows[-18:], rows[-2:-1], rows[-1:])):
+            forward.run([_chunk(ModelInput(some.start, (*some,)))], _BLOCK_SIZE, {})
+            if forward.output(range(len(some))).tobytes() != out[some].tobytes():
+                out[some] = np.nan  # at most one of the two is right
         return out.reshape(queries.shape)
 
     def logprobs(self, logits: Floats) -> Floats:

@@ -10,7 +10,8 @@ from select import select
 import psutil
 
 if __name__ == "__main__":
-    agents = set()  # each knows when it began, so one that has inherited its number is spared
+    # Each knows when it began, so a process that has inherited its number is spared.
+    agents: set[psutil.Process] = set()
     has_started = False
     while not has_started:
         has_started = bool(select([sys.stdin], [], [], 0.05)[0])

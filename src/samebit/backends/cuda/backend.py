@@ -23,6 +23,7 @@ from samebit.backends.cpu import machine
 from samebit.backends.cuda import picking
 from samebit.backends.cuda.batch import Batch
 from samebit.backends.cuda.graphs import Graphs
+from samebit.backends.cuda.interpreter import InterpretedGraphs
 from samebit.backends.cuda.kernels import linear
 from samebit.backends.cuda.program import Program, exchanged
 from samebit.backends.cuda.tensors import (
@@ -79,7 +80,7 @@ class CudaBackend:
         self, forward: Callable[[Ops], Tensor], max_rows: int, *, queried_only: bool = False
     ) -> "CudaForward":
         result = forward(program := Program(self.torch_device, max_rows))
-        replay = Graphs().run if self._is_real else lambda _, launch: launch()
+        replay = (Graphs() if self._is_real else InterpretedGraphs()).run
         batch = Batch(self.torch_device, program.bounds)
         return CudaForward(program, result, batch, None if self._eager else replay)
 

@@ -8,6 +8,7 @@ import triton
 
 from samebit.backends.base import KVShape
 from samebit.backends.cuda.backend import CudaBackend
+from samebit.backends.cuda.interpreter import interpreted_device
 from samebit.backends.cuda.self_check import faults
 from samebit.backends.cuda.tensors import slot_bytes
 from samebit.errors import ConfigError
@@ -18,7 +19,7 @@ _OLDEST = (8, 0)  # with TF32
 
 
 def open_cuda_backend(head_dim: int, index: int = 0, *, eager: bool = False) -> CudaBackend:
-    device = torch.device("cpu") if triton.knobs.runtime.interpret else _gpu(index)
+    device = interpreted_device() if triton.knobs.runtime.interpret else _gpu(index)
     _prove(device, eager, head_dim)
     return CudaBackend(device, eager=eager)
 

@@ -36,11 +36,13 @@ def faults(backend: Backend, head_dim: int) -> list[str]:
         for kernel, compute, rows, tolerance, rowwise in cases:
             try:
                 together, wanted = compute(ours, rows), compute(cpu, rows)
-                alone = compute(ours, rows[-1:]) if rowwise else together[-1:]
+                # The last row alone, and then every row in another place of its tile
+                parts = [compute(ours, rows[start:]) for start in (-1, 1) if rowwise]
             except Exception as error:  # of Triton's compiler, or of the driver
                 found.append(f"{kernel} raised {type(error).__name__}: {error}")
                 continue
-            if alone.tobytes() != together[-1:].tobytes() or np.isnan(together).any():
+            moved = any(part.tobytes() != together[-len(part) :].tobytes() for part in parts)
+            if moved or np.isnan(together).any():
                 found.append(f"{kernel} gives other bits alone than in a batch, or a NaN")
             elif np.greater(np.abs(together - wanted), tolerance).any():
                 found.append(f"{kernel} is {np.abs(together - wanted).max():.2g} from the CPU's")

@@ -1,0 +1,37 @@
+"""Every variant of every kernel compiles, for GPUs that need not be here."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import samebit
+
+pytestmark = pytest.mark.cuda
+
+KERNELS = Path(samebit.__file__).parent / "backends/cuda/kernels"
+LEAST_SHARED_BYTES = 99 * 1024  # that a program may have, on any GPU from sm_80 on
+
+
+@pytest.mark.parametrize("capability", [90, 80])
+def test_every_variant_compiles_and_no_batch_needs_another(capability, tmp_path):
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "tests.cuda.compile_ahead", str(capability)],
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+        cwd=Path(__file__).parents[2],
+    )
+    binaries = json.loads(printed)
+
+    def kernels_where(fact):
+        return {binary["kernel"] for binary in binaries if binary[fact]}
+
+    source = "".join(path.read_text() for path in KERNELS.glob("*.py"))
+    launched = set(re.findall(r"@triton\.jit\(.*\ndef (\w+)", source))
+    assert kernels_where("has_code") == launched
+    assert kernels_where("is_extra") == kernels_where("atomics") == set()
+    assert kernels_where("tensor_cores") == {"_multiply", "_attend"}
+    assert max(binary["shared_bytes"] for binary in binaries) <= LEAST_SHARED_BYTES

@@ -1,0 +1,79 @@
+"""Runs the engine's tests on each back end.
+
+A test that uses the `device` fixture runs on the CPU, and with `--gpu` on a GPU too. One that is
+marked `interpreted` also runs without `--gpu`, under Triton's interpreter.
+"""
+
+import os
+from functools import partialmethod
+from types import ModuleType, SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+
+from samebit import EngineArgs
+
+ON_CUDA = [pytest.mark.cuda, pytest.mark.xdist_group("cuda")]  # one worker, for one self-check
+
+
+class Device(NamedTuple):
+    name: str
+
+    @property
+    def is_interpreted(self):
+        return self.name == "cuda" and os.environ.get("TRITON_INTERPRET") == "1"
+
+    def sized(self, full, small):
+        """The interpreter takes half a second for a step of a tiny model."""
+        return small if self.is_interpreted else full
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run the CUDA back end on a real GPU.")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_generate_tests(metafunc):
+    if "device" not in metafunc.fixturenames:
+        return
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    names = [] if "cuda" in marks else ["cpu"]
+    if marks & {"cuda", "interpreted"} or (metafunc.config.option.gpu and "cpu_only" not in marks):
+        names.append(pytest.param("cuda", marks=ON_CUDA))
+    metafunc.parametrize("device", names, indirect=True)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """It becomes the default of every engine that the test opens."""
+    chosen = Device(request.param)
+    monkeypatch.setattr(
+        EngineArgs, "__init__", partialmethod(EngineArgs.__init__, device=chosen.name)
+    )
+    if chosen.is_interpreted:
+        request.getfixturevalue("_quick_interpreter")
+    return chosen
+
+
+@pytest.fixture(scope="session")
+def _quick_interpreter():
+    """Half of its time goes on patching Triton at each call, and on assertions that it drops."""
+    from triton.runtime import interpreter
+
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        modules = frozenset(v for v in function.__globals__.values() if isinstance(v, ModuleType))
+        if modules not in patched:
+            patched.add(modules)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
