@@ -10,7 +10,7 @@ EXTRA_TESTS := reference or clients or browser or emulated or examples or packag
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: serve chat test test-extras test-cluster lint format bench
+.PHONY: serve chat test test-extras test-cluster test-gpu lint format bench
 
 serve: .venv/.samebit
 	$(BIN)/samebit serve $(MODEL) $(ARGS)
@@ -29,6 +29,12 @@ test-cluster: .venv/.samebit .venv/.group-test .venv/.group-extras
 	$(BIN)/python -c 'from samebit.loading.hub import ModelSource as M; M("$(SMOL)").fetch_weights()'
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
 	  env HF_HUB_OFFLINE=1 $(BIN)/pytest -q -m cluster $(ARGS)
+
+test-gpu: .venv/.samebit .venv/.group-test .venv/.group-extras
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
+	$(MAKE) test
+	$(MAKE) test-extras test-cluster ARGS="--gpu $(ARGS)"
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/.samebit .venv/.group-lint
 	$(BIN)/ruff check .

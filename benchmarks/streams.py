@@ -26,7 +26,7 @@ class Stepped:
         build = build_on_ranks if args.tensor_parallel_size > 1 else build_engine
         self.admission, self.engine, *_ = build(args)
         self.tokens: list[int] = []
-        self.add(random_ids(32), greedy(2))  # touches the weights and the buffers
+        self.add([*range(3, 35)], greedy(2))  # touches the weights and the buffers
         while self.busy:
             self.step()
 

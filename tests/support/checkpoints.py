@@ -52,7 +52,7 @@ def tiny_config(family="llama", **changes):
     return names | BASE | FAMILIES[family] | changes
 
 
-def tiny_tensors(config, dtype=ml_dtypes.bfloat16):
+def tiny_shapes(config):
     hidden, inner, head_dim = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = (config[f"num_{n}_heads"] * head_dim for n in ("attention", "key_value"))
     table = (config["vocab_size"], hidden)
@@ -75,7 +75,11 @@ def tiny_tensors(config, dtype=ml_dtypes.bfloat16):
             layer[f"self_attn.{name}_norm.weight"] = (head_dim,)
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return {name: _values(name, shape).astype(dtype) for name, shape in shapes.items()}
+    return shapes
+
+
+def tiny_tensors(config, dtype=ml_dtypes.bfloat16):
+    return {name: _values(name, shape).astype(dtype) for name, shape in tiny_shapes(config).items()}
 
 
 def _values(name, shape):

@@ -6,7 +6,6 @@ marked `interpreted` also runs without `--gpu`, under Triton's interpreter.
 
 import os
 from functools import partialmethod
-from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -51,29 +50,8 @@ def pytest_generate_tests(metafunc):
 def device(request, monkeypatch):
     """It becomes the default of every engine that the test opens."""
     chosen = Device(request.param)
-    monkeypatch.setattr(
-        EngineArgs, "__init__", partialmethod(EngineArgs.__init__, device=chosen.name)
-    )
-    if chosen.is_interpreted:
-        request.getfixturevalue("_quick_interpreter")
+    # Some tests have twenty engines open, and a GPU's pool is taken at once.
+    share = {"cpu": None, "cuda": 0.025}[chosen.name]
+    init = partialmethod(EngineArgs.__init__, device=chosen.name, gpu_memory_utilization=share)
+    monkeypatch.setattr(EngineArgs, "__init__", init)
     return chosen
-
-
-@pytest.fixture(scope="session")
-def _quick_interpreter():
-    """Half of its time goes on patching Triton at each call, and on assertions that it drops."""
-    from triton.runtime import interpreter
-
-    patch, patched = interpreter._patch_lang, set()
-
-    def patch_once(function):
-        modules = frozenset(v for v in function.__globals__.values() if isinstance(v, ModuleType))
-        if modules not in patched:
-            patched.add(modules)
-            patch(function)
-        return SimpleNamespace(restore=lambda: None)
-
-    interpreter._patch_lang = patch_once
-    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
-        sanitize_overflow=False
-    )

@@ -1,20 +1,34 @@
 """What stands in for a GPU under `TRITON_INTERPRET=1`, which is for tests."""
 
 from collections.abc import Callable, Hashable
+from functools import cache
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
 
+@cache
 def interpreted_device() -> torch.device:
-    """The interpreter multiplies with BLAS, whose order of sums varies within a tile."""
     from triton.runtime import interpreter
 
+    builder, patch, patched = interpreter.interpreter_builder, interpreter._patch_lang, set()
+
     def dot(a: Any, b: Any, start: Any, *_: object) -> Any:
+        """Its own is BLAS's, whose order of sums can vary within a tile."""
         sums = (a.data.T[:, :, None] * b.data[:, None, :]).sum(0)
         return interpreter.TensorHandle(sums + start.data, start.dtype.scalar)
 
-    interpreter.interpreter_builder.create_dot = dot
+    def patch_once(function: Any) -> SimpleNamespace:
+        """It would patch Triton's language at every call, in a third of its time."""
+        modules = frozenset(v for v in function.__globals__.values() if isinstance(v, ModuleType))
+        if modules not in patched:
+            patched.add(modules)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    builder.create_dot, interpreter._patch_lang = dot, patch_once
+    builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)  # it drops the result
     return torch.device("cpu")
 
 
