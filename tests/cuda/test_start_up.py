@@ -84,6 +84,22 @@ def test_shapes_that_it_lacks_are_refused_by_name(tmp_path):
         LLM(write_checkpoint(tmp_path, tiny_config(head_dim=160)))
     with pytest.raises(ConfigError, match="lacks FP8 blocks of 8 columns"):
         open_cuda_backend(20).matrix("fp8", 64, 64, 8)
+    wide = write_checkpoint(tmp_path / "wide", tiny_config(intermediate_size=2**14))
+    with pytest.raises(ConfigError, match="--max-num-batched-tokens of over 131071"):
+        LLM(wide, max_num_batched_tokens=2**17)
+
+
+def test_the_pool_leaves_room_for_the_largest_step():
+    import torch
+
+    from samebit.backends.cuda.backend import CudaBackend
+
+    gpu = mock.patch.multiple(
+        "torch.cuda", get_device_name=lambda _: "A100", mem_get_info=lambda _: (70 << 30, 80 << 30)
+    )
+    with gpu:
+        backend = CudaBackend(torch.device("cuda"), eager=True, step_values=2**28)
+        assert backend.memory(1) == (80 << 30, 60 << 30)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class Rank:
 
         torch.set_num_threads(1)
         share = Share(settings.config, self._number, args.tensor_parallel_size)
-        self._backend = backend = open_backend(args, settings.config.head_dim, self._number)
+        self._backend = backend = open_backend(args, settings.config, self._number)
         self._holder = LocalHolder(
             args, settings, backend, backend.memory(self._seat.sharers), share
         )

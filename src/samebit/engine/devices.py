@@ -6,10 +6,12 @@ from samebit.backends.base import Backend
 from samebit.backends.cpu.selection import open_cpu_backend
 from samebit.engine.args import EngineArgs
 from samebit.errors import ConfigError
+from samebit.models.config import DecoderConfig
+
+_MOST_VALUES = 2**31 - 1  # the GPU's kernels take sizes in 32 bits
 
 
-def open_backend(args: EngineArgs, head_dim: int, rank: int = 0) -> Backend:
-    """A GPU's attention is compiled, and so checked, for one `head_dim`."""
+def open_backend(args: EngineArgs, config: DecoderConfig, rank: int = 0) -> Backend:
     if args.device == "cpu":
         return open_cpu_backend(args.threads)
     for package in ("torch", "triton"):
@@ -19,6 +21,13 @@ def open_backend(args: EngineArgs, head_dim: int, rank: int = 0) -> Backend:
             )
     if args.quantization == "int8":
         raise ConfigError("--device cuda lacks --quantization int8. Use fp8.")
+    queries = config.num_attention_heads * config.head_dim
+    widest = max(config.hidden_size, config.intermediate_size, queries)
+    if (values := args.max_num_batched_tokens * widest) > _MOST_VALUES:
+        raise ConfigError(
+            f"--device cuda lacks a --max-num-batched-tokens of over {_MOST_VALUES // widest} "
+            "for a model this wide."
+        )
     from samebit.backends.cuda.selection import open_cuda_backend
 
-    return open_cuda_backend(head_dim, rank, eager=args.enforce_eager)
+    return open_cuda_backend(config.head_dim, rank, eager=args.enforce_eager, step_values=values)

@@ -56,7 +56,7 @@ def build_engine(
     # A drafter runs here, while the ranks wait.
     threads = args.threads or cores
     threads = max(threads, min(threads * args.tensor_parallel_size, cores))
-    backend = open_backend(replace(args, threads=threads), config.head_dim)
+    backend = open_backend(replace(args, threads=threads), config)
     holder = open_holder(args, blueprint.settings, backend, backend.memory(sharers))
 
     kv_format, block_size, max_rows = (

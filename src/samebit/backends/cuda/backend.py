@@ -38,14 +38,17 @@ from samebit.sampling.draw import Pick
 from samebit.step import Chunk, Query
 
 _LOGIT_ROWS = 256  # that are made at a time
-_WORKING_BYTES = 2**31  # for activations, logits, graphs and NCCL
+_WORKING_BYTES = 2**31  # for logits, graphs and NCCL
+_LIVE_TENSORS = 8  # that a pass holds at once, at most
 
 
 class CudaBackend:
-    def __init__(self, device: torch.device, *, eager: bool) -> None:
+    def __init__(self, device: torch.device, *, eager: bool, step_values: int = 0) -> None:
+        """`step_values` counts those of the largest tensor that a step may make."""
         self.torch_device = device
         self._is_real = device.type == "cuda"
         self._eager = eager
+        self._kept_bytes = _WORKING_BYTES + _LIVE_TENSORS * 4 * step_values
         self.description = torch.cuda.get_device_name(device) if self._is_real else "an interpreter"
         # The GPU and the compiler both have a say in the order of a sum.
         model = re.sub(r"\W+", "-", self.description.lower().removeprefix("an "))
@@ -57,7 +60,7 @@ class CudaBackend:
             return machine.memory(sharers)
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.torch_device)
-        return Memory(total, free - _WORKING_BYTES)
+        return Memory(total, max(0, free - self._kept_bytes))
 
     def matrix(
         self, weight_type: WeightType, outputs: int, inputs: int, group: int | None = None

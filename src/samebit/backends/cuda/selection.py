@@ -18,10 +18,13 @@ logger = logging.getLogger(__name__)
 _OLDEST = (8, 0)  # with TF32
 
 
-def open_cuda_backend(head_dim: int, index: int = 0, *, eager: bool = False) -> CudaBackend:
+def open_cuda_backend(
+    head_dim: int, index: int = 0, *, eager: bool = False, step_values: int = 0
+) -> CudaBackend:
+    """Attention is compiled, and so checked, for one `head_dim`."""
     device = interpreted_device() if triton.knobs.runtime.interpret else _gpu(index)
     _prove(device, eager, head_dim)
-    return CudaBackend(device, eager=eager)
+    return CudaBackend(device, eager=eager, step_values=step_values)
 
 
 def _gpu(index: int) -> torch.device:
