@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from samebit.batch import job
+from samebit.batch import entries
 from samebit.cli.main import run
 from tests.support.http import CHAT, COMPLETIONS, HELLO, post
 from tests.support.servers import server_thread, wait_until
@@ -169,7 +169,7 @@ def test_a_dash_is_standard_input_or_output(batch):
 
 
 def test_it_reads_no_further_ahead_than_its_window(batch, monkeypatch):
-    ahead, read = [], job.read_entries
+    ahead, read = [], entries.read_entries
 
     def watched(file):
         for number, item in enumerate(read(file)):
@@ -177,7 +177,7 @@ def test_it_reads_no_further_ahead_than_its_window(batch, monkeypatch):
                 ahead.append(number - batch.target.read_bytes().count(b"\n"))
             yield item
 
-    monkeypatch.setattr(job, "read_entries", watched)
+    monkeypatch.setattr(entries, "read_entries", watched)
     batch.write(entry(i, max_tokens=1) for i in range(100))
     assert batch.run("--max-num-seqs", "2") == 0 and len(ahead) >= 100 and max(ahead) < 8
 

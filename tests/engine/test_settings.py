@@ -51,8 +51,8 @@ def test_settings_that_cannot_change_an_answer_say_so(tiny, llm, caplog):
         assert other.system_fingerprint == llm.system_fingerprint
     assert [m.split(" changes nothing")[0] for m in caplog.messages if "changes nothing" in m] == [
         "--dtype float16",
-        "--enforce-eager",
         "--trust-remote-code",
+        "--enforce-eager",
     ]
 
 
