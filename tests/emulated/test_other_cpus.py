@@ -1,6 +1,7 @@
 """The pinned digests, and whole answers, on CPUs that this machine is not."""
 
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from tests.support.pinned import PINNED
 pytestmark = pytest.mark.emulated
 
 ROOT = Path(__file__).parents[2]
+# Where the host forces the kernels of NumPy's OpenBLAS, NumPy cannot be imported without AVX.
+OLDEST = "Nehalem,+xsave,+avx" if "OPENBLAS_CORETYPE" in os.environ else "Nehalem"
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +66,7 @@ def test_x86_primitives_that_qemu_lacks_mean_what_the_portable_ones_do(tmp_path,
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs this machine's own x86 build")
-@pytest.mark.parametrize(("cpu", "kernels"), [("Nehalem", "portable"), ("Haswell", "avx2")])
+@pytest.mark.parametrize(("cpu", "kernels"), [(OLDEST, "portable"), ("Haswell", "avx2")])
 def test_an_older_x86_meets_no_instruction_that_it_lacks(cpu, kernels):
     found = report(["qemu-x86_64", "-cpu", cpu, sys.executable], ["qwen3"])
     assert (found["kernels"], found["digests"]["qwen3"]) == (kernels, PINNED["qwen3"])

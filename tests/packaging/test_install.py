@@ -32,8 +32,8 @@ def source(tmp_path):
 
 def assert_serves_a_chat(requirement, source):
     environment = source.parent / "environment"
-    call(sys.executable, "-m", "venv", environment)
-    call(environment / "bin/pip", "install", "-q", requirement)
+    call(sys.executable, "-m", "venv", "--without-pip", environment)
+    call(sys.executable, "-m", "pip", "--python", environment, "install", "-q", requirement)
     shutil.rmtree(source)
     with server_process(SMOL, command=[environment / "bin/samebit"], cwd=environment) as server:
         messages = [{"role": "user", "content": "What is the capital of France?"}]
