@@ -39,8 +39,11 @@ class Prompts:
         )
 
     def copying(self) -> str:
-        """Its answer is easy to draft."""
-        return f"Copy this text exactly.\n\n{self.passage(3)}"
+        """Its sentences share more than a lookup matches, so drafts both come true and fail."""
+        pick = self._random.choice
+        start = f"On that day the {pick(_PEOPLE)} {pick(_DEEDS)} the"
+        lines = (f"{start} {thing}." for thing in self._random.sample(_THINGS, 5))
+        return f"Copy this text exactly.\n\n{' '.join(lines)}"
 
     def short_questions(self) -> list[str]:
         a, b = self._random.randrange(2, 9), self._random.randrange(2, 9)
