@@ -6,14 +6,17 @@ sense. With SAMEBIT_AUDIT_SEEDS=10, SmolLM2 takes ten in every test.
 
 import os
 import shutil
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 
 from samebit.audit.checks import CHECKS
+from samebit.audit.connection import Connection
 from tests.support import planted
 from tests.support.answers import SMOL
 from tests.support.real import smol_as_qwen2, write_like_smol
-from tests.support.servers import server_thread
+from tests.support.servers import server_thread, wait_until
 
 GIVEN_SEEDS = int(os.environ.get("SAMEBIT_AUDIT_SEEDS", 0))
 SEEDS, REAL_SEEDS = range(GIVEN_SEEDS or 10), range(GIVEN_SEEDS or 1)
@@ -25,6 +28,18 @@ pytestmark = pytest.mark.timeout(600 * max(1, GIVEN_SEEDS))
 @pytest.fixture
 def model(roomy):
     return SMOL if GIVEN_SEEDS else roomy
+
+
+def crowds_in_one_batch(server):
+    """Holds the engine until a crowd is in: a tiny model can end one before the next is read."""
+    commands, fetch_all = server.background._commands, Connection.fetch_all
+
+    def held(connection, calls):
+        if len(calls) > 1:
+            commands.put(lambda: wait_until(lambda: commands.qsize() >= len(calls)))
+        return fetch_all(connection, calls)
+
+    return mock.patch.object(Connection, "fetch_all", held)
 
 
 def test_the_healthy_engine_is_exact(audit, model):
@@ -61,7 +76,10 @@ def test_vllm_7845_is_caught_by_cache(audit, model):
 
 
 def test_vllm_9441_is_caught_by_neighbours(audit, model):
-    with planted.vllm_9441(model) as server:
+    with (
+        planted.vllm_9441(model) as server,
+        nullcontext() if model == SMOL else crowds_in_one_batch(server),
+    ):
         for seed in SEEDS:
             assert audit(server.url, checks=["neighbours"], seed=seed) == {"neighbours": "corrupt"}
             others = [ask for ask in audit.asks("neighbours")[1:] if ask["seed"] is not None]

@@ -8,7 +8,7 @@ import numpy as np
 
 from samebit.cache.keys import block_key
 from samebit.sampling.draw import Pick
-from samebit.speculation.economy import Ledger
+from samebit.speculation.economy import Balance, Ledger
 from tests.support.servers import server_thread
 
 
@@ -65,8 +65,13 @@ def vllm_9441(model):
                 return result
             return result._replace(chunks=tuple(map(recovered, plan.chunks, result.chunks)))
 
-        # That server's drafts had a fixed length.
-        with mock.patch.object(Ledger, "pays", return_value=True), _after_each_step(server, spoil):
+        # That server drafted for every request in every step, to a fixed length.
+        engine.speculator._acceptance.trials_left = 0
+        with (
+            mock.patch.object(Ledger, "pays", return_value=True),
+            mock.patch.object(Balance, "needs_plain_step", False),
+            _after_each_step(server, spoil),
+        ):
             yield server
 
 
