@@ -8,7 +8,8 @@ import numpy as np
 
 from samebit.cache.keys import block_key
 from samebit.sampling.draw import Pick
-from samebit.speculation.economy import Balance, Ledger
+from samebit.speculation.economy import Balance
+from tests.support.drafters import eager_drafting
 from tests.support.servers import server_thread
 
 
@@ -68,7 +69,7 @@ def vllm_9441(model):
         # That server drafted for every request in every step, to a fixed length.
         engine.speculator._acceptance.trials_left = 0
         with (
-            mock.patch.object(Ledger, "pays", return_value=True),
+            eager_drafting(),
             mock.patch.object(Balance, "needs_plain_step", False),
             _after_each_step(server, spoil),
         ):
