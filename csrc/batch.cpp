@@ -6,57 +6,67 @@
 #include "require.h"
 
 namespace samebit {
-namespace {
 
-std::vector<int> slots_of(const std::vector<int>& blocks, int block_size, size_t length) {
-  require(length <= blocks.size() * block_size, "a block table is too short for its chunk");
-  std::vector<int> slots;
-  slots.reserve(length);
-  for (const int block : blocks) {
+void SlotTables::add(const ChunkInput& input, const BlockTable& table, int block_size) {
+  const int count = static_cast<int>(input.token_ids.size()), end = input.start + count;
+  require(table.first >= 0 && table.first <= input.start / block_size &&
+              size_t(end) <= (table.first + table.blocks.size()) * block_size,
+          "a block table is too short for its chunk");
+  int position = table.first * block_size;
+  if (position > 0) widest_window = std::min(widest_window, input.start + 1 - position);
+  const int first_row = static_cast<int>(row_slots.size());
+  std::vector<SlotRun>& runs = runs_.emplace_back();
+  for (const int block : table.blocks) {
     require(block >= 0 && block < INT_MAX / block_size, "a block id is out of range");
-    for (int i = 0; i < block_size && slots.size() < length; ++i)
-      slots.push_back(block * block_size + i);
-  }
-  return slots;
-}
-
-std::vector<SlotRun> runs_of(const std::vector<int>& slots) {
-  std::vector<SlotRun> runs;
-  for (int position = 0; const int slot : slots) {
-    if (position > 0 && slot % kTileSlots != 0 && slot == slots[position - 1] + 1) {
-      ++runs.back().count;
-    } else {
-      runs.push_back({position, slot, 1});
+    for (int slot = block * block_size, left = std::min(block_size, end - position); left > 0;) {
+      const int length = std::min(left, kTileSlots - slot % kTileSlots);
+      if (slot % kTileSlots && !runs.empty() && runs.back().slot + runs.back().count == slot) {
+        runs.back().count += length;
+      } else {
+        runs.push_back({position, slot, length});
+      }
+      for (int i = std::max(0, input.start - position); i < length; ++i)
+        row_slots.push_back(slot + i);
+      position += length, slot += length, left -= length;
+      highest_slot = std::max(highest_slot, slot - 1);
     }
-    ++position;
   }
-  return runs;
+  chunks.push_back({first_row, count, input.start, runs.data(), static_cast<int>(runs.size())});
 }
-
-}  // namespace
 
 Batch::Batch(const std::vector<ChunkInput>& inputs, int block_size, int width) {
   require(!inputs.empty(), "a batch needs a chunk");
   require(block_size > 0, "block_size must be positive");
   for (const ChunkInput& input : inputs) {
-    const int start = input.start;
-    const std::vector<int>& ids = input.token_ids;
-    require(start >= 0 && !ids.empty(), "a chunk needs a position and a token");
-    const auto& slots = slots_.emplace_back(slots_of(input.blocks, block_size, start + ids.size()));
-    const auto& runs = runs_.emplace_back(runs_of(slots));
-    const int count = static_cast<int>(ids.size());
-    chunks.push_back(
-        {rows(), count, start, slots.data(), runs.data(), static_cast<int>(runs.size())});
+    const int start = input.start, count = static_cast<int>(input.token_ids.size());
+    require(start >= 0 && count > 0 && start <= INT_MAX - count,
+            "a chunk needs a position and a token");
+    require(!input.window == !inputs.front().window, "only some chunks have a window's table");
+    full_.add(input, input.blocks, block_size);
+    if (input.window) windowed_.add(input, *input.window, block_size);
+    add_states(input);
     add_embeddings(input, width);
     add_adapter(input);
     rows_ += count;
     longest = std::max(longest, start + count);
-    token_ids.insert(token_ids.end(), ids.begin(), ids.end());
-    row_slots.insert(row_slots.end(), slots.begin() + start, slots.end());
+    token_ids.insert(token_ids.end(), input.token_ids.begin(), input.token_ids.end());
     for (int i = 0; i < count; ++i) positions.push_back(start + i);
-    highest_slot = std::max(highest_slot, *std::max_element(slots.begin(), slots.end()));
   }
   row_finite.assign(token_ids.size(), true);
+}
+
+void Batch::add_states(const ChunkInput& input) {
+  const std::vector<StateWrite>& writes = input.state_writes;
+  if (writes.empty()) return;
+  const int read = input.state.value_or(-1);
+  require(input.start > 0 ? read >= 0 : !input.state, "only a first chunk has no state to read");
+  require(size_t(writes.back().rows) == input.token_ids.size(), "a chunk's last state is not kept");
+  for (int done = 0; const auto [rows, slot] : writes) {
+    require(rows > done && slot >= 0 && slot != read, "a state is written out of place");
+    done = rows;
+    highest_state = std::max({highest_state, read, slot});
+  }
+  states.push_back({rows(), read, writes.data(), static_cast<int>(writes.size())});
 }
 
 void Batch::narrow() {

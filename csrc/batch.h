@@ -1,5 +1,7 @@
 #pragma once
 
+#include <climits>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -14,11 +16,20 @@ struct EmbeddingRows {
   std::span<const std::byte> data;
 };
 
+// The blocks that hold a sequence's positions, from block number `first` on.
+struct BlockTable {
+  int first;
+  std::vector<int> blocks;
+};
+
 // One sequence's part of a step. The memory that it points to must outlive the step.
 struct ChunkInput {
   int start;
   std::vector<int> token_ids;
-  std::vector<int> blocks;
+  BlockTable blocks;
+  std::optional<BlockTable> window;  // for the layers that have one, if not `blocks`
+  std::optional<int> state;          // the slot of the recurrent state before `start`
+  std::vector<StateWrite> state_writes;
   std::vector<EmbeddingRows> embeddings;
   const Adapter* adapter;  // or null
 };
@@ -30,33 +41,50 @@ struct AdaptedRows {
   const Adapter* adapter;
 };
 
+// A batch's block tables for one kind of attention layer, resolved to slots.
+struct SlotTables {
+  void add(const ChunkInput& input, const BlockTable& table, int block_size);
+
+  std::vector<int> row_slots;  // [rows]
+  std::vector<ChunkView> chunks;
+  int highest_slot = 0;
+  int widest_window = INT_MAX;  // that stays within every table
+
+ private:
+  std::vector<std::vector<SlotRun>> runs_;  // what `chunks` point into
+};
+
 // The rows of one forward pass, with block tables resolved to slots once for all layers.
 struct Batch {
-  // `width` is the width of prompt embeddings.
+  // `width` is the width of prompt embeddings. `inputs` must outlive the batch.
   Batch(const std::vector<ChunkInput>& inputs, int block_size, int width);
   Batch(const Batch&) = delete;
 
   int rows() const { return rows_; }
 
+  const SlotTables& tables(bool has_window) const {
+    return has_window && !windowed_.chunks.empty() ? windowed_ : full_;
+  }
+
   // Drops all but the `kept` rows, and renumbers those from zero. Only row-wise ops can follow.
   void narrow();
 
-  std::vector<int> kept;                             // ascending
-  std::vector<int> token_ids, positions, row_slots;  // [rows]
-  std::vector<uint8_t> row_finite;                   // [rows]
-  std::vector<ChunkView> chunks;
+  std::vector<int> kept;                  // ascending
+  std::vector<int> token_ids, positions;  // [rows]
+  std::vector<uint8_t> row_finite;        // [rows]
+  std::vector<StateView> states;          // of the chunks that have any
   std::vector<EmbeddingRows> embeddings;
   std::vector<AdaptedRows> adapted;
-  int highest_slot = 0;
+  int highest_state = 0;
   int longest = 0;  // the longest context
 
  private:
   void add_embeddings(const ChunkInput& input, int width);
   void add_adapter(const ChunkInput& input);
+  void add_states(const ChunkInput& input);
 
   int rows_ = 0;
-  std::vector<std::vector<int>> slots_;  // what `chunks` point into
-  std::vector<std::vector<SlotRun>> runs_;
+  SlotTables full_, windowed_;
 };
 
 }  // namespace samebit

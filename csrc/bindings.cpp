@@ -89,7 +89,8 @@ using PythonLogitsRequest = std::tuple<int, nb::object, std::optional<int>>;
 std::vector<std::optional<SamplerOutput>> sample(Device& device, const Matrix& head,
                                                  const Buffer& hidden,
                                                  const std::vector<PythonLogitsRequest>& given,
-                                                 const PythonJoin& given_join) {
+                                                 const PythonJoin& given_join,
+                                                 std::optional<float> cap) {
   std::optional<Join> join;
   if (given_join) join = {given_join->first, collective_from(given_join->second)};
   std::vector<LogitsRequest> requests;
@@ -102,12 +103,14 @@ std::vector<std::optional<SamplerOutput>> sample(Device& device, const Matrix& h
     }
   }
   const nb::gil_scoped_release released;
-  return sample_tokens(device, head, hidden, requests, join);
+  return sample_tokens(device, head, hidden, requests, join, cap);
 }
 
+using PythonWindow = std::optional<std::pair<int, std::vector<int>>>;
+using PythonStates = std::pair<std::optional<int>, std::vector<std::pair<int, int>>>;
 using PythonChunk =
-    std::tuple<int, std::vector<int>, std::vector<int>, std::vector<std::pair<int, nb::bytes>>,
-               std::optional<std::shared_ptr<Adapter>>>;
+    std::tuple<int, std::vector<int>, std::vector<int>, PythonWindow, PythonStates,
+               std::vector<std::pair<int, nb::bytes>>, std::optional<std::shared_ptr<Adapter>>>;
 
 std::span<const std::byte> span_of(const nb::bytes& bytes) {
   return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
@@ -116,14 +119,35 @@ std::span<const std::byte> span_of(const nb::bytes& bytes) {
 std::vector<int> run(Program& program, std::vector<PythonChunk> given, int block_size,
                      std::vector<int> kept_rows) {
   std::vector<ChunkInput> chunks;
-  for (auto& [start, token_ids, blocks, embeddings, adapter] : given) {
-    chunks.push_back(
-        {start, std::move(token_ids), std::move(blocks), {}, adapter ? adapter->get() : nullptr});
+  for (auto& [start, token_ids, blocks, window, states, embeddings, adapter] : given) {
+    ChunkInput& chunk = chunks.emplace_back();
+    chunk.start = start, chunk.token_ids = std::move(token_ids);
+    chunk.blocks = {0, std::move(blocks)};
+    if (window) chunk.window = {window->first, std::move(window->second)};
+    chunk.state = states.first;
+    for (const auto& [position, slot] : states.second)
+      chunk.state_writes.push_back({position - start, slot});
     for (const auto& [position, data] : embeddings)
-      chunks.back().embeddings.push_back({position, span_of(data)});
+      chunk.embeddings.push_back({position, span_of(data)});
+    chunk.adapter = adapter ? adapter->get() : nullptr;
   }
   const nb::gil_scoped_release released;
   return program.run(chunks, block_size, std::move(kept_rows));
+}
+
+template <class Layer>
+nb::class_<Layer> bind_cache(nb::module_& module, const char* name) {
+  return nb::class_<Layer>(module, name)
+      .def("save",
+           [](const Layer& self, int first_slot, const WritableBytes& out) {
+             self.save(first_slot, std::as_writable_bytes(std::span(out.data(), out.size())));
+           })
+      .def("restore",
+           [](Layer& self, int first_slot, const FlatArray<uint8_t>& saved) {
+             self.restore(first_slot, std::as_bytes(std::span(saved.data(), saved.size())));
+           })
+      .def("discard", &Layer::discard)
+      .def_static("bytes_per_slot", &Layer::bytes_per_slot);
 }
 
 void bind_tensors(nb::module_& module) {
@@ -194,19 +218,11 @@ void bind_tensors(nb::module_& module) {
           },
           nb::rv_policy::reference_internal);
 
-  nb::class_<KVLayer>(module, "KVLayer")
+  bind_cache<StateLayer>(module, "StateLayer").def(nb::init<int, int, int, int, int>());
+
+  bind_cache<KVLayer>(module, "KVLayer")
       .def(nb::init<CacheType, int, int, int>())
       .def_prop_ro("type", [](const KVLayer& self) { return self.layout().type; })
-      .def("save",
-           [](const KVLayer& self, int first_slot, const WritableBytes& out) {
-             self.save(first_slot, std::as_writable_bytes(std::span(out.data(), out.size())));
-           })
-      .def("restore",
-           [](KVLayer& self, int first_slot, const FlatArray<uint8_t>& saved) {
-             self.restore(first_slot, std::as_bytes(std::span(saved.data(), saved.size())));
-           })
-      .def("discard", &KVLayer::discard)
-      .def_static("bytes_per_slot", &KVLayer::bytes_per_slot)
       .def(
           "view",
           [](KVLayer& self) {
@@ -224,10 +240,18 @@ void bind_program(nb::module_& module) {
       .def("linear", &Program::linear)
       .def("norm", &Program::norm)
       .def("elementwise", &Program::elementwise)
+      .def("scale", &Program::scale)
+      .def("columns", &Program::columns)
       .def("rotations", &Program::rotations)
       .def("rope", &Program::rope)
-      .def("attention", &Program::attention, "queries"_a, "keys"_a, "values"_a, "cache"_a,
-           "window"_a.none(), "key_bias"_a.none(), "out"_a)
+      .def("attention", &Program::attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
+           "cache"_a, "window"_a.none(), "scale"_a.none(), "key_bias"_a.none(), "sinks"_a.none(),
+           "out"_a)
+      .def("gated_delta", &Program::gated_delta)
+      .def("route", &Program::route, "logits"_a, "renormalizes"_a, "expert_scales"_a.none(),
+           "routes"_a)
+      .def("expert_linear", &Program::expert_linear)
+      .def("combine", &Program::combine)
       .def("collective",
            [](Program& self, Program::BufferPtr x, PythonCollective function,
               Program::BufferPtr out) { self.collective(x, collective_from(function), out); })
@@ -254,7 +278,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, std::vector<int>>())
-      .def("sample", &sample, "head"_a, "hidden"_a, "queries"_a, "join"_a.none())
+      .def("sample", &sample, "head"_a, "hidden"_a, "queries"_a, "join"_a.none(), "cap"_a.none())
       .def("multiply_add", &Device::multiply_add, WithoutGil())
       .def(
           "read_memory",

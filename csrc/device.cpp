@@ -1,5 +1,8 @@
 #include "device.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "require.h"
 
 #if defined(__x86_64__)
@@ -74,7 +77,7 @@ int checked_threads(int threads) {
   return threads;
 }
 
-Linear linear_for(const KernelSet& kernels, const PackedMatrix& weight) {
+const Linear& linear_for(const KernelSet& kernels, const PackedMatrix& weight) {
   const WeightType type = weight.type;
   if (type == WeightType::kIntegers) {
     const IntegerLinears& linears = kernels.integer_linears;
@@ -84,6 +87,11 @@ Linear linear_for(const KernelSet& kernels, const PackedMatrix& weight) {
   return type == WeightType::kInt8 ? kernels.integer_linears.int8 : kernels.linear_floats;
 }
 
+bool need_the_same_x(const KernelSet& kernels, const PackedMatrix& a, const PackedMatrix& b) {
+  return &linear_for(kernels, a) == &linear_for(kernels, b) && !a.input_order && !b.input_order &&
+         a.integers.kind == b.integers.kind && a.integers.zero == b.integers.zero;
+}
+
 }  // namespace
 
 Rows Device::DeviceLock::gathered(Rows x, const int32_t* order) const {
@@ -91,7 +99,8 @@ Rows Device::DeviceLock::gathered(Rows x, const int32_t* order) const {
   auto* out = reinterpret_cast<float*>(gathered_.reserve(x.count * width * sizeof(float)));
   pool.run(x.count, 0, [&](int row, std::byte*) {
     if (x.pending.run) x.pending.run(x.pending.context, row);
-    for (size_t i = 0; i < width; ++i) out[row * width + i] = x.data[row * width + order[i]];
+    const float* given = x.data + (x.order ? x.order[row] : row) * width;
+    for (size_t i = 0; i < width; ++i) out[row * width + i] = given[order[i]];
   });
   return {out, x.count, x.width};
 }
@@ -99,15 +108,28 @@ Rows Device::DeviceLock::gathered(Rows x, const int32_t* order) const {
 void Device::DeviceLock::linear(Rows x, const Projection* projections, int count) const {
   for (int begin = 0, end; begin < count; begin = end, x.pending = {}) {
     const PackedMatrix& first = *projections[begin].weight;
-    const Linear multiply = linear_for(kernels, first);
-    const auto needs_the_same_x = [&](const PackedMatrix& other) {
-      return linear_for(kernels, other) == multiply && !first.input_order && !other.input_order &&
-             other.integers.kind == first.integers.kind &&
-             other.integers.zero == first.integers.zero;
-    };
-    for (end = begin + 1; end < count && needs_the_same_x(*projections[end].weight);) ++end;
-    multiply(pool, first.input_order ? gathered(x, first.input_order) : x, projections + begin,
-             end - begin);
+    end = begin + 1;
+    while (end < count && need_the_same_x(kernels, first, *projections[end].weight)) ++end;
+    linear_for(kernels, first)
+        .dense(pool, first.input_order ? gathered(x, first.input_order) : x, projections + begin,
+               end - begin);
+  }
+}
+
+void Device::DeviceLock::expert_linear(Rows x, const std::vector<ExpertProjection>& experts) const {
+  const PackedMatrix& first = *experts.front().projection.weight;
+  const auto is_like_first = [&](const ExpertProjection& other) {
+    return need_the_same_x(kernels, first, *other.projection.weight);
+  };
+  if (std::ranges::all_of(experts, is_like_first)) {
+    const int count = static_cast<int>(experts.size());
+    return linear_for(kernels, first).experts(pool, x, experts.data(), count);
+  }
+  for (ExpertProjection expert : experts) {
+    const PackedMatrix& weight = *expert.projection.weight;
+    const Rows own{x.data, expert.rows, x.width, {}, x.order + std::exchange(expert.first_row, 0)};
+    linear_for(kernels, weight)
+        .experts(pool, weight.input_order ? gathered(own, weight.input_order) : own, &expert, 1);
   }
 }
 

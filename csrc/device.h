@@ -36,6 +36,8 @@ class Device {
           lock_(device.mutex_) {}
 
     void linear(Rows x, const Projection* projections, int count) const;
+    // `x` must have an order.
+    void expert_linear(Rows x, const std::vector<ExpertProjection>& experts) const;
 
     const KernelSet& kernels;
     ThreadPool& pool;

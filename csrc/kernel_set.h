@@ -32,10 +32,14 @@ struct Rows {
   float* data;
   int count;
   int width;
-  RowWork pending = {};  // only the input of a matrix product may have any
+  // Only the input of a matrix product may have these, and not both.
+  RowWork pending = {};
+  const int* order = nullptr;  // [count]: where in `data` each row lies, or null if in order
 };
 
 enum class CacheType { kF16, kFp8 };
+
+constexpr int kMostExperts = 4096;
 
 // FP8 values widen to their value divided by this, so their stored scales are multiplied by it.
 constexpr float kFp8Factor = 256.0f;
@@ -63,6 +67,13 @@ struct Projection {
   const PackedMatrix* weight;
   const float* bias;  // [outputs], or null
   float* out;         // [rows][outputs]
+};
+
+// One expert's matrix, and the consecutive rows of the input that it multiplies.
+struct ExpertProjection {
+  Projection projection;
+  int first_row, rows;
+  const int* out_rows;  // [rows]: the row of the output that each gives
 };
 
 // One layer of the KV cache is [stripe][head][keys, then values][tile]. A tile is 16 consecutive
@@ -111,8 +122,7 @@ struct ChunkView {
   int first_row;
   int rows;
   int start;            // the first row's position
-  const int* slots;     // [start + rows]
-  const SlotRun* runs;  // the same slots, grouped, in order
+  const SlotRun* runs;  // in order, from a position that the first row sees or an earlier one
   int run_count;
 };
 
@@ -126,17 +136,61 @@ struct KeyBias {
 // The inputs and outputs of one layer's attention over a batch.
 struct AttentionArgs {
   Rows queries;
-  Rows keys;
+  Rows keys;  // these two have no rows if the cache already holds them
   Rows values;
   float* out;  // shaped as the queries
   KVLayout cache;
   KeyBias key_bias;
-  int window;  // how many positions a row attends to, including its own
+  int window;          // how many positions a row attends to, including its own
+  float scale;         // of the queries
+  const float* sinks;  // [query heads]: a score that has no value, or null
   const ChunkView* chunks;
   int chunk_count;
   const int* row_positions;  // [rows]
   const int* row_slots;      // [rows]
   uint8_t* row_finite;       // [rows], cleared where a key or value is not finite
+};
+
+// A recurrent state is [value head][history, then memory]. The history is the inputs of the head's
+// query, key and value in the last `taps` - 1 positions. The memory is a [key_dim][value_dim]
+// matrix, cut into strips of columns that are each contiguous.
+constexpr int kWidestStrip = 64;
+constexpr int kLargestStateDim = 256;
+constexpr int kMostTaps = 8;
+
+struct StateLayout {
+  float* data;
+  int heads, key_dim, value_dim, taps;
+  size_t history_floats, head_floats;
+};
+
+// The state after the first `rows` rows of a chunk goes to `slot`.
+struct StateWrite {
+  int rows;
+  int slot;
+};
+
+struct StateView {
+  int first_row;
+  int read;                  // the slot of the state before the chunk, or -1 for zeros
+  const StateWrite* writes;  // ascending; the last one ends the chunk
+  int write_count;
+};
+
+// The inputs and outputs of one gated delta layer over a batch.
+struct DeltaArgs {
+  Rows mixed;  // all heads' queries, then their keys, then their values
+  Rows steps;  // this and `strengths` are [rows][value heads]
+  Rows strengths;
+  float* out;  // [rows][state.heads][value_dim]
+  StateLayout state;
+  int key_heads;
+  int first_head;        // the value head that is first in `state`
+  const float* filters;  // [taps][mixed.width]
+  const float *rates, *step_biases;
+  const StateView* chunks;
+  int chunk_count;
+  uint8_t* row_finite;
 };
 
 // top_p sums integer masses in units of 1 / kMassUnit, so the order of the sums cannot matter.
@@ -150,7 +204,14 @@ struct NoiseKey {
 };
 
 // Computes several products of `x`. All their weights must need `x` prepared in the same way.
-using Linear = void (*)(ThreadPool&, Rows x, const Projection* projections, int count);
+using DenseLinear = void (*)(ThreadPool&, Rows x, const Projection* projections, int count);
+// The same for experts, whose matrices must also have one shape.
+using ExpertLinear = void (*)(ThreadPool&, Rows x, const ExpertProjection* projections, int count);
+
+struct Linear {
+  DenseLinear dense;
+  ExpertLinear experts;
+};
 
 struct IntegerLinears {
   Linear int8, integers, coarse, int16;
@@ -187,6 +248,7 @@ struct KernelSet {
   Linear linear_floats;
   IntegerLinears integer_linears;
   void (*attention)(ThreadPool&, const AttentionArgs&);
+  void (*gated_delta)(ThreadPool&, const DeltaArgs&);
 
   // Does the rows' pending work.
   void (*finish)(ThreadPool&, Rows);
@@ -195,8 +257,13 @@ struct KernelSet {
   const Named<ElementwiseKernel>* elementwise;
   // out = fma(scale, b, a). `out` may be `a`.
   void (*add_scaled)(const float* a, const float* b, int width, float scale, float* out);
-  // `rotation` is [head_dim]: the row's cosines, then its sines.
-  void (*rope)(const float* x, int width, const float* rotation, int head_dim, float* out);
+  void (*scale)(const float* x, int width, float factor, float* out);
+  // out = cap * tanh(x / cap). `out` may be `x`.
+  void (*soft_cap)(const float* x, int width, float cap, float* out);
+  // Rotates one head. `rotation` is [width]: the row's cosines, then its sines.
+  void (*rope)(const float* x, int width, const float* rotation, float* out);
+  // Writes the `chosen` best experts' numbers, and then their weights.
+  void (*route)(const float* logits, int experts, int chosen, bool renormalizes, float* out);
 
   // The sampler's passes over a whole vocabulary.
   bool (*all_finite)(const float* x, int count);

@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -40,7 +41,7 @@ void Program::expect(const BufferPtr& buffer, int width) const {
   require(buffer->width == width, "a buffer has the wrong width for its op");
 }
 
-void Program::embed(MatrixPtr table, BufferPtr out) {
+void Program::embed(MatrixPtr table, double factor, BufferPtr out) {
   const PackedMatrix& packed = table->packed_for(device_->kernels);
   require(packed.type != WeightType::kFp8, "an embedding table cannot be FP8");
   expect(out, packed.inputs);
@@ -49,6 +50,8 @@ void Program::embed(MatrixPtr table, BufferPtr out) {
   push([=](const DeviceLock& lock, Batch& batch) {
     lock.kernels.embed(lock.pool, table->packed_for(lock.kernels), batch.token_ids.data(),
                        out->rows(batch.rows()));
+    for (int row = 0; factor != 1 && row < batch.rows(); ++row)
+      lock.kernels.scale(out->row(row), out->width, static_cast<float>(factor), out->row(row));
     for (const auto& [row, data] : batch.embeddings)
       std::memcpy(out->data() + size_t(row) * out->width, data.data(), data.size());
   });
@@ -96,9 +99,31 @@ void Program::norm(const std::string& kind, BufferPtr x, std::vector<float> weig
 }
 
 void Program::elementwise(const std::string& kind, BufferPtr a, BufferPtr b, BufferPtr out) {
-  for (const BufferPtr& buffer : {a, b, out}) expect(buffer, out->width);
+  for (const BufferPtr& buffer : {b, out}) expect(buffer, out->width);
+  expect(a, a->width == 1 ? 1 : out->width);
   push_row_op(out->width, [=, kernel = find_kernel(device_->kernels.elementwise, kind)](int row) {
-    kernel(a->row(row), b->row(row), out->width, out->row(row));
+    const bool repeats = a->width < out->width;
+    if (repeats) std::fill_n(out->row(row), out->width, *a->row(row));
+    kernel((repeats ? out : a)->row(row), b->row(row), out->width, out->row(row));
+  });
+}
+
+void Program::scale(BufferPtr x, double factor, BufferPtr out) {
+  for (const BufferPtr& buffer : {x, out}) expect(buffer, out->width);
+  push_row_op(out->width, [=, scale = device_->kernels.scale](int row) {
+    scale(x->row(row), x->width, static_cast<float>(factor), out->row(row));
+  });
+}
+
+void Program::columns(BufferPtr x, int start, int count, int period, BufferPtr out) {
+  require(start >= 0 && count > 0 && period >= count && start <= period - count &&
+              x->width % period == 0,
+          "the columns lie outside their input");
+  expect(x, x->width);
+  expect(out, x->width / period * count);
+  push_row_op(out->width, [=](int row) {
+    for (int run = 0; run < x->width / period; ++run)
+      std::copy_n(x->row(row) + run * period + start, count, out->row(row) + run * count);
   });
 }
 
@@ -111,47 +136,101 @@ void Program::rotations(std::shared_ptr<Rotary> rotary, BufferPtr out) {
   });
 }
 
-void Program::rope(BufferPtr x, BufferPtr rotations, BufferPtr out) {
-  require(rotations->width % 2 == 0 && x->width % rotations->width == 0,
+void Program::rope(BufferPtr x, BufferPtr rotations, int head_dim, BufferPtr out) {
+  const int rotated = rotations->width;
+  require(rotated % 2 == 0 && rotated <= head_dim && x->width % head_dim == 0,
           "rotations must fit whole heads");
-  expect(rotations, rotations->width);
+  expect(rotations, rotated);
   expect(x, out->width);
   expect(out, x->width);
   push_row_op(x->width, [=, rope = device_->kernels.rope](int row) {
-    rope(x->row(row), x->width, rotations->row(row), rotations->width, out->row(row));
+    for (int head = 0; head < x->width; head += head_dim) {
+      const float* given = x->row(row) + head;
+      rope(given, rotated, rotations->row(row), out->row(row) + head);
+      std::copy(given + rotated, given + head_dim, out->row(row) + head + rotated);
+    }
   });
 }
 
 void Program::attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
                         std::shared_ptr<KVLayer> cache, std::optional<int> window,
-                        RotatedBias key_bias, BufferPtr out) {
-  const int kv_width = cache->layout().heads * cache->layout().head_dim;
+                        std::optional<double> scale, RotatedBias key_bias, Bias sinks,
+                        BufferPtr out) {
+  const int head_dim = cache->layout().head_dim, kv_width = cache->layout().heads * head_dim;
   require(queries->width % kv_width == 0, "query heads must be a multiple of KV heads");
   require(window.value_or(1) > 0, "a window must be positive");
-  for (const BufferPtr& buffer : {keys, values}) expect(buffer, kv_width);
+  require(!keys == !values, "keys need values");
+  for (const BufferPtr& buffer : {keys, values}) {
+    if (buffer) expect(buffer, kv_width);
+  }
   for (const BufferPtr& buffer : {queries, out}) expect(buffer, queries->width);
   require(!key_bias || (key_bias->first.size() == size_t(kv_width) && key_bias->second &&
-                        key_bias->second->head_dim() == cache->layout().head_dim),
+                        key_bias->second->head_dim() == head_dim),
           "a key bias does not fit the keys");
-  slots_ = std::min(slots_, cache->slots);
+  require(!sinks || sinks->size() == size_t(queries->width / head_dim), "a head lacks its sink");
+  int& slots = slots_[window.has_value()];
+  slots = std::min(slots, cache->slots);
+  widest_window_ = std::max(widest_window_, window.value_or(0));
   push([=](const DeviceLock& lock, Batch& batch) {
     KeyBias bias{};
     if (key_bias) bias = {key_bias->first.data(), key_bias->second->table(batch.longest)};
+    const SlotTables& tables = batch.tables(window.has_value());
+    const Rows none{nullptr, 0, kv_width};
     const AttentionArgs args{
         .queries = queries->rows(batch.rows()),
-        .keys = keys->rows(batch.rows()),
-        .values = values->rows(batch.rows()),
+        .keys = keys ? keys->rows(batch.rows()) : none,
+        .values = values ? values->rows(batch.rows()) : none,
         .out = out->data(),
         .cache = cache->layout(),
         .key_bias = bias,
         .window = window.value_or(INT_MAX),
-        .chunks = batch.chunks.data(),
-        .chunk_count = static_cast<int>(batch.chunks.size()),
+        .scale =
+            scale ? static_cast<float>(*scale) : 1.0f / std::sqrt(static_cast<float>(head_dim)),
+        .sinks = sinks ? sinks->data() : nullptr,
+        .chunks = tables.chunks.data(),
+        .chunk_count = static_cast<int>(tables.chunks.size()),
         .row_positions = batch.positions.data(),
-        .row_slots = batch.row_slots.data(),
+        .row_slots = tables.row_slots.data(),
         .row_finite = batch.row_finite.data(),
     };
     lock.kernels.attention(lock.pool, args);
+  });
+}
+
+void Program::gated_delta(BufferPtr mixed, BufferPtr steps, BufferPtr strengths,
+                          std::shared_ptr<StateLayer> state, int first_head,
+                          std::vector<float> filters, std::vector<float> rates,
+                          std::vector<float> step_biases, BufferPtr out) {
+  const StateLayout& layout = state->layout();
+  const int heads = steps->width;
+  require(heads <= mixed->width / layout.value_dim, "the input lacks some values");
+  const int key_heads = (mixed->width - heads * layout.value_dim) / (2 * layout.key_dim);
+  require(key_heads > 0 && heads % key_heads == 0, "value heads must be a multiple of key heads");
+  require(first_head >= 0 && first_head <= heads - layout.heads, "the state has too many heads");
+  require(filters.size() == size_t(layout.taps) * mixed->width && rates.size() == size_t(heads) &&
+              step_biases.size() == size_t(heads),
+          "the weights do not fit the heads");
+  expect(mixed, 2 * key_heads * layout.key_dim + heads * layout.value_dim);
+  for (const BufferPtr& buffer : {steps, strengths}) expect(buffer, heads);
+  expect(out, layout.heads * layout.value_dim);
+  state_slots_ = std::min(state_slots_.value_or(INT_MAX), state->slots);
+  push([=](const DeviceLock& lock, Batch& batch) {
+    const DeltaArgs args{
+        .mixed = mixed->rows(batch.rows()),
+        .steps = steps->rows(batch.rows()),
+        .strengths = strengths->rows(batch.rows()),
+        .out = out->data(),
+        .state = state->layout(),
+        .key_heads = key_heads,
+        .first_head = first_head,
+        .filters = filters.data(),
+        .rates = rates.data(),
+        .step_biases = step_biases.data(),
+        .chunks = batch.states.data(),
+        .chunk_count = static_cast<int>(batch.states.size()),
+        .row_finite = batch.row_finite.data(),
+    };
+    lock.kernels.gated_delta(lock.pool, args);
   });
 }
 
@@ -181,7 +260,14 @@ std::vector<int> Program::run(const std::vector<ChunkInput>& chunks, int block_s
                               std::vector<int> kept_rows) {
   Batch batch(chunks, block_size, input_width_);
   require(batch.rows() <= capacity_, "the batch has more rows than the program");
-  require(batch.highest_slot < slots_, "a block lies outside the cache");
+  for (const bool has_window : {false, true}) {
+    require(batch.tables(has_window).highest_slot < slots_[has_window],
+            "a block lies outside the cache");
+  }
+  require(batch.tables(true).widest_window >= widest_window_, "a block table misses its window");
+  require(!state_slots_ ||
+              (batch.states.size() == chunks.size() && batch.highest_state < *state_slots_),
+          "a chunk lacks its recurrent state");
   for (const int id : batch.token_ids)
     require(id >= 0 && id < vocabulary_, "a token id is outside the vocabulary");
   for (int previous = -1; const int row : kept_rows) {

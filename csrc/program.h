@@ -21,22 +21,42 @@ class Program {
   using MatrixPtr = std::shared_ptr<Matrix>;
   using Bias = std::optional<std::vector<float>>;
   using RotatedBias = std::optional<std::pair<std::vector<float>, std::shared_ptr<Rotary>>>;
+  using Experts = std::pair<std::vector<MatrixPtr>, std::vector<Bias>>;
 
   Program(std::shared_ptr<Device> device, int capacity);
 
-  void embed(MatrixPtr table, BufferPtr out);
+  // `factor` scales the table's rows, and not prompt embeddings.
+  void embed(MatrixPtr table, double factor, BufferPtr out);
   void linear(BufferPtr x, std::vector<MatrixPtr> weights, std::vector<Bias> biases,
               std::vector<BufferPtr> outs);
   // Normalises each run of weight.size() channels.
   void norm(const std::string& kind, BufferPtr x, std::vector<float> weight, double epsilon,
             BufferPtr out);
+  // An `a` of width 1 stands for that value in every channel.
   void elementwise(const std::string& kind, BufferPtr a, BufferPtr b, BufferPtr out);
+  void scale(BufferPtr x, double factor, BufferPtr out);
+  // Takes `count` channels from `start` on, out of each run of `period` channels.
+  void columns(BufferPtr x, int start, int count, int period, BufferPtr out);
   void rotations(std::shared_ptr<Rotary> rotary, BufferPtr out);
-  void rope(BufferPtr x, BufferPtr rotations, BufferPtr out);
-  // `key_bias` is a bias and the RoPE that rotated it. It is left out of the cache.
+  // Rotates the first channels of each head, and copies the rest.
+  void rope(BufferPtr x, BufferPtr rotations, int head_dim, BufferPtr out);
+  // `key_bias` is a bias and the RoPE that rotated it. It is left out of the cache. Without keys
+  // and values, it reads what an earlier op has written to the cache.
   void attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
-                 std::shared_ptr<KVLayer> cache, std::optional<int> window, RotatedBias key_bias,
-                 BufferPtr out);
+                 std::shared_ptr<KVLayer> cache, std::optional<int> window,
+                 std::optional<double> scale, RotatedBias key_bias, Bias sinks, BufferPtr out);
+  // `filters` is [tap][channel]. The state's heads are the value heads from `first_head` on.
+  void gated_delta(BufferPtr mixed, BufferPtr steps, BufferPtr strengths,
+                   std::shared_ptr<StateLayer> state, int first_head, std::vector<float> filters,
+                   std::vector<float> rates, std::vector<float> step_biases, BufferPtr out);
+
+  // These three are in experts.cpp. A row of `routes` has its experts, and then their weights.
+  void route(BufferPtr logits, bool renormalizes, Bias expert_scales, BufferPtr routes);
+  // A row of an output has the results of its experts in turn. So may a row of `x`.
+  void expert_linear(BufferPtr x, BufferPtr routes, std::vector<Experts> layers,
+                     std::vector<BufferPtr> outs);
+  void combine(BufferPtr x, BufferPtr routes, BufferPtr out);
+
   void collective(BufferPtr x, Collective function, BufferPtr out);
   // From here on only the kept rows are computed. `live` are the buffers that later ops read.
   void narrow(std::vector<BufferPtr> live);
@@ -67,7 +87,10 @@ class Program {
   std::shared_ptr<Device> device_;
   int capacity_;
   int input_width_ = 0;
-  int vocabulary_ = INT_MAX, slots_ = INT_MAX;  // the tightest bounds among the ops
+  // The tightest bounds among the ops. `slots_` is for layers without and with a window.
+  int vocabulary_ = INT_MAX, slots_[2] = {INT_MAX, INT_MAX};
+  int widest_window_ = 0;
+  std::optional<int> state_slots_;
   std::vector<Op> ops_;
   RowOps last_ops_;  // the row-wise ops recorded since the last entry of `ops_`
 };

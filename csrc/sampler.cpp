@@ -330,7 +330,8 @@ void check(const LogitsRequest& request, int rows, int vocabulary) {
 std::vector<std::optional<SamplerOutput>> sample_tokens(Device& device, const Matrix& head,
                                                         const Buffer& hidden,
                                                         const std::vector<LogitsRequest>& requests,
-                                                        const std::optional<Join>& join) {
+                                                        const std::optional<Join>& join,
+                                                        std::optional<float> cap) {
   const PackedMatrix& weight = head.packed_for(device.kernels);
   const int vocabulary = join ? join->vocabulary : weight.outputs, width = weight.inputs;
   require(hidden.width == width, "the hidden states do not fit the head");
@@ -360,8 +361,9 @@ std::vector<std::optional<SamplerOutput>> sample_tokens(Device& device, const Ma
     lock.pool.run(rows, RowSampler::scratch_bytes(vocabulary), [&](int i, std::byte* scratch) {
       RowSampler sampler(lock.kernels, vocabulary, scratch);
       std::optional<SamplerOutput>& sample = samples[first + i];
-      if (!sampler.answer(logits + size_t(i) * vocabulary, requests[first + i], *sample))
-        sample.reset();
+      float* own = logits + size_t(i) * vocabulary;
+      if (cap) lock.kernels.soft_cap(own, vocabulary, *cap, own);
+      if (!sampler.answer(own, requests[first + i], *sample)) sample.reset();
     });
   }
   return samples;

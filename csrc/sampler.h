@@ -46,10 +46,12 @@ struct Join {
   Collective function;
 };
 
+// With a `cap`, logits become cap * tanh(logit / cap).
 // A request's result is empty if its logits are not finite, or if every token is masked.
 std::vector<std::optional<SamplerOutput>> sample_tokens(Device& device, const Matrix& head,
                                                         const Buffer& hidden,
                                                         const std::vector<LogitsRequest>& requests,
-                                                        const std::optional<Join>& join);
+                                                        const std::optional<Join>& join,
+                                                        std::optional<float> cap);
 
 }  // namespace samebit

@@ -12,6 +12,15 @@ size_t element_bytes(CacheType type) { return type == CacheType::kFp8 ? 1 : 2; }
 
 int value_width(int head_dim) { return static_cast<int>(round_up(head_dim, kSumLanes)); }
 
+StateLayout state_layout(int heads, int key_dim, int value_dim, int taps) {
+  require(heads > 0 && key_dim > 0 && value_dim > 0 && taps > 0, "a state needs a positive shape");
+  require(key_dim <= kLargestStateDim && value_dim <= kLargestStateDim && taps <= kMostTaps,
+          "a recurrent head is too large");
+  const size_t history = round_up((taps - 1) * (2 * key_dim + value_dim), kSumLanes);
+  const size_t memory = key_dim * round_up(value_dim, kWidestStrip);
+  return {nullptr, heads, key_dim, value_dim, taps, history, history + memory};
+}
+
 }  // namespace
 
 Buffer::Buffer(int capacity, int width) : capacity(capacity), width(width) {
@@ -84,6 +93,36 @@ void KVLayer::discard(int begin, int end) {
   std::byte* first = layout_.stripe(0, round_up(begin, kStripeSlots));
   std::byte* last = layout_.stripe(0, end == slots ? round_up(end, kStripeSlots) : end);
   if (first < last) Pages::discard(first, last - first);
+}
+
+size_t StateLayer::bytes_per_slot(int heads, int key_dim, int value_dim, int taps) {
+  return heads * state_layout(heads, key_dim, value_dim, taps).head_floats * sizeof(float);
+}
+
+StateLayer::StateLayer(int slots, int heads, int key_dim, int value_dim, int taps)
+    : slots(slots),
+      layout_(state_layout(heads, key_dim, value_dim, taps)),
+      slot_bytes_(bytes_per_slot(heads, key_dim, value_dim, taps)) {
+  require(slots > 0, "a state layer needs a slot");
+  layout_.data = reinterpret_cast<float*>(pages_.reserve(slots * slot_bytes_));
+}
+
+std::byte* StateLayer::checked(int slot, size_t bytes) const {
+  require(slot >= 0 && slot < slots && bytes == slot_bytes_, "that is not a slot of the layer");
+  return pages_.data() + slot * slot_bytes_;
+}
+
+void StateLayer::save(int slot, std::span<std::byte> out) const {
+  std::memcpy(out.data(), checked(slot, out.size()), out.size());
+}
+
+void StateLayer::restore(int slot, std::span<const std::byte> saved) {
+  std::memcpy(checked(slot, saved.size()), saved.data(), saved.size());
+}
+
+void StateLayer::discard(int begin, int end) {
+  require(0 <= begin && begin <= end && end <= slots, "the slots lie outside the layer");
+  if (begin < end) Pages::discard(pages_.data() + begin * slot_bytes_, (end - begin) * slot_bytes_);
 }
 
 }  // namespace samebit

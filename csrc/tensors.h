@@ -1,4 +1,4 @@
-// The memory that ops write: activations and the KV cache.
+// The memory that ops write: activations, the KV cache and recurrent states.
 #pragma once
 
 #include <functional>
@@ -55,6 +55,29 @@ class KVLayer {
 
   Pages pages_;
   KVLayout layout_;
+};
+
+// One recurrent layer's states, one in each slot. It takes RAM only as its slots are written.
+class StateLayer {
+ public:
+  StateLayer(int slots, int heads, int key_dim, int value_dim, int taps);
+
+  static size_t bytes_per_slot(int heads, int key_dim, int value_dim, int taps);
+
+  void save(int slot, std::span<std::byte> out) const;
+  void restore(int slot, std::span<const std::byte> saved);
+  void discard(int begin, int end);
+
+  const StateLayout& layout() const { return layout_; }
+
+  const int slots;
+
+ private:
+  std::byte* checked(int slot, size_t bytes) const;
+
+  Pages pages_;
+  StateLayout layout_;
+  size_t slot_bytes_;
 };
 
 }  // namespace samebit

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from samebit import LLM
 from samebit.backends.cpu import _native, selection, self_check
 from samebit.policy import screening
-from tests.support.checkpoints import FAMILIES, tiny_config, write_checkpoint
+from tests.support.checkpoints import ALL_FAMILIES, tiny_config, write_checkpoint
 
 pytest_plugins = ["tests.support.devices"]
 
@@ -51,7 +51,7 @@ def no_note_has_been_logged():
 @pytest.fixture(scope="session")
 def tiny_models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    return {family: write_checkpoint(root / family, tiny_config(family)) for family in FAMILIES}
+    return {family: write_checkpoint(root / family, tiny_config(family)) for family in ALL_FAMILIES}
 
 
 @pytest.fixture(scope="session")

@@ -83,7 +83,7 @@ class Attention {
       std::memset(sums, 0, sums_floats_ * sizeof(float));
       for (int from = 0; from < group.end; from += kSegment)
         scratch.summer.add(group, from, group.end, scores, peaks, sums);
-      write_attended(group, sums);
+      write_attended(group, peaks, sums);
     });
   }
 
@@ -93,6 +93,14 @@ class Attention {
     const size_t all_sums = segments * sums_floats_;
     const size_t group_floats = score_floats_ + all_sums + spans * peak_floats;
     float* const shared = allocate_shared(groups_ * group_floats);
+    const auto join_peaks = [&](const QueryGroup& group, const float* span_peaks, float* peaks) {
+      for (int q = 0; q < group.count; ++q) {
+        peaks[q] = span_peaks[q];
+        for (int s = 1; s < spans; ++s) {
+          if (const float peak = span_peaks[s * peak_floats + q]; peak > peaks[q]) peaks[q] = peak;
+        }
+      }
+    };
     const auto each_span = [&](const auto& body) {
       pool_.run(groups_ * spans, sizeof(Scratch), [&](int index, std::byte* buffer) {
         const QueryGroup group = group_at(index / spans);
@@ -114,12 +122,7 @@ class Attention {
     each_span([&](Scratch& scratch, const QueryGroup& group, int, int from, int to, Scores scores,
                   float* segment_sums, float* span_peaks) {
       float peaks[kGroupQueries];
-      for (int q = 0; q < group.count; ++q) {
-        peaks[q] = span_peaks[q];
-        for (int s = 1; s < spans; ++s) {
-          if (const float peak = span_peaks[s * peak_floats + q]; peak > peaks[q]) peaks[q] = peak;
-        }
-      }
+      join_peaks(group, span_peaks, peaks);
       if (from < to) scratch.summer.prefetch_first(group, from);
       for (; from < to; from += kSegment) {
         float* sums = segment_sums + from / kSegment * sums_floats_;
@@ -134,7 +137,9 @@ class Attention {
         for (size_t i = 0; i < sums_floats_; i += kLanes)
           store(sums + i, load(sums + i) + load(sums + segment * sums_floats_ + i));
       }
-      write_attended(group, sums);
+      float peaks[kGroupQueries];
+      join_peaks(group, sums + all_sums, peaks);
+      write_attended(group, peaks, sums);
     });
   }
 

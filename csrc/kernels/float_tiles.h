@@ -112,7 +112,7 @@ struct FloatTiles {
                                   std::byte* buffer) {
     if (x.count == 1) {
       finish(pool, x);
-      return reinterpret_cast<const std::byte*>(x.data);
+      return reinterpret_cast<const std::byte*>(row_at(x, 0));
     }
     auto* out = reinterpret_cast<float*>(buffer);
     for_each_row(pool, x, [&](int row) {

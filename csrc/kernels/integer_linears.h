@@ -10,10 +10,10 @@
 namespace samebit::SAMEBIT_ISA {
 
 constexpr IntegerLinears kIntegerLinears{
-    .int8 = multiply<Int8Tiles>,
-    .integers = multiply<IntegerTiles>,
-    .coarse = multiply<CoarseTiles>,
-    .int16 = multiply<Int16Tiles>,
+    .int8 = kLinear<Int8Tiles>,
+    .integers = kLinear<IntegerTiles>,
+    .coarse = kLinear<CoarseTiles>,
+    .int16 = kLinear<Int16Tiles>,
 };
 
 }  // namespace samebit::SAMEBIT_ISA

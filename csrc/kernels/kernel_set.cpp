@@ -2,9 +2,11 @@
 #include "kernels/attention.h"
 #include "kernels/embed.h"
 #include "kernels/float_tiles.h"
+#include "kernels/gated_delta.h"
 #include "kernels/int4.h"
 #include "kernels/integer_linears.h"
 #include "kernels/peaks.h"
+#include "kernels/router.h"
 #include "kernels/rowwise.h"
 #include "kernels/vocabulary.h"
 
@@ -25,14 +27,18 @@ extern const KernelSet kKernels{
     .compressed_block_bytes = compressed_block_bytes,
     .compress_segment = compress_segment,
     .embed = embed,
-    .linear_floats = multiply<FloatTiles>,
+    .linear_floats = kLinear<FloatTiles>,
     .integer_linears = kIntegerLinears,
     .attention = attention,
+    .gated_delta = gated_delta,
     .finish = finish,
     .norms = kNorms,
     .elementwise = kElementwise,
     .add_scaled = add_scaled,
+    .scale = scale,
+    .soft_cap = soft_cap,
     .rope = rope,
+    .route = route,
     .all_finite = all_finite,
     .maximum = maximum,
     .sum_exp = sum_exp,

@@ -10,7 +10,7 @@ template <class Format>
 class KeyScorer {
  public:
   // Fills the scores of the positions from `from`, a segment's start, to `to`, and each query's
-  // largest score. Masked positions get -infinity, up to a multiple of 16.
+  // largest score, its sink included. Masked positions get -infinity, up to a multiple of 16.
   void score(const QueryGroup& group, int from, int to, Scores scores, float* peaks) {
     group_ = &group, scores_ = scores, from_ = from, to_ = round_up(to, kTileSlots);
     const auto [begin, end] = group.runs(max(from, group.begins[0]), to);
@@ -19,7 +19,7 @@ class KeyScorer {
       prefetch(tile_of(cache, *run), head_dim() * kTileSlots * sizeof(Element));
     take_queries();
     if (group.args.key_bias.values) take_bias_coefficients();
-    for (int q = 0; q < group.count; ++q) peaks[q] = -kInfinity;
+    for (int q = 0; q < group.count; ++q) peaks[q] = group.sink(q);
     const SlotRun* run = begin;
     for (int segment = from; segment < to; segment += kSegment) {
       for (; run < end && run->position - group.base < segment + kSegment; run += kRunsAtOnce)
@@ -50,7 +50,7 @@ class KeyScorer {
   }
 
   void take_queries() {
-    const float scale = 1.0f / __builtin_sqrtf(static_cast<float>(head_dim()));
+    const float scale = group_->args.scale;
     for (int q = 0; q < group_->count; ++q) {
       const float* given = group_->args.queries.data + group_->offsets[q];
       float* taken = queries_ + place(q, 0);

@@ -24,13 +24,18 @@ void run_linear_task(const LinearTask& task, LinearScratch& scratch) {
   }
 }
 
-inline void write_outputs(const LinearTask& task, const Projection& projection,
-                          const LinearScratch& scratch) {
+// `out_row` maps a row of the input to its row of the output.
+template <class OutRow>
+void write_outputs(const LinearTask& task, const Projection& projection,
+                   const LinearScratch& scratch, const OutRow& out_row) {
   const int outputs = task.weight.outputs, first = task.first_panel * kPanelWidth;
   const int count = min(task.panels * kPanelWidth, outputs - first);
+  const auto out_at = [&](int row) {
+    return projection.out + size_t(out_row(task.first_row + row)) * outputs + first;
+  };
   for (int row = 0; row < task.rows; ++row) {
-    float* out = projection.out + size_t(task.first_row + row) * outputs + first;
-    if (row + 4 < task.rows) prefetch(out + 4 * size_t(outputs), count * sizeof(float));
+    float* out = out_at(row);
+    if (row + 4 < task.rows) prefetch(out_at(row + 4), count * sizeof(float));
     for (int i = 0; i < count; i += kLanes) {
       Vec total = load(scratch.totals[i / kPanelWidth][row] + i % kPanelWidth);
       if (projection.bias) total = total + load_first(projection.bias + first + i, count - i);
@@ -71,9 +76,41 @@ void multiply(ThreadPool& pool, Rows x, const Projection* projections, int count
           .panels = min(end, panels_of(i)) - max(0, begin),
       };
       run_linear_task<Tiles>(task, scratch);
-      write_outputs(task, projections[i], scratch);
+      write_outputs(task, projections[i], scratch, [](int row) { return row; });
     }
   });
 }
+
+// All experts are one job. A task is some panels of one expert, for all of that expert's rows.
+template <class Tiles>
+void multiply_experts(ThreadPool& pool, Rows x, const ExpertProjection* experts, int count) {
+  const PackedMatrix& first = *experts->projection.weight;
+  const std::byte* prepared =
+      Tiles::prepare(pool, x, first, pool.shared_scratch(Tiles::prepared_bytes(x)));
+  const int panels = ceil_div(first.outputs, kPanelWidth), parts = ceil_div(panels, kTaskPanels);
+  pool.run(count * parts, sizeof(LinearScratch), [&](int index, std::byte* buffer) {
+    LinearScratch& scratch = *reinterpret_cast<LinearScratch*>(buffer);
+    const ExpertProjection& expert = experts[index / parts];
+    const int first_panel = index % parts * kTaskPanels;
+    for (int part = 0, row_parts = ceil_div(expert.rows, kTaskRows); part < row_parts; ++part) {
+      const int begin = part_start(expert.rows, row_parts, part);
+      const LinearTask task{
+          .weight = *expert.projection.weight,
+          .x = prepared,
+          .all_rows = x.count,
+          .first_row = expert.first_row + begin,
+          .rows = part_start(expert.rows, row_parts, part + 1) - begin,
+          .first_panel = first_panel,
+          .panels = min(kTaskPanels, panels - first_panel),
+      };
+      run_linear_task<Tiles>(task, scratch);
+      write_outputs(task, expert.projection, scratch,
+                    [&](int row) { return expert.out_rows[row - expert.first_row]; });
+    }
+  });
+}
+
+template <class Tiles>
+constexpr Linear kLinear{multiply<Tiles>, multiply_experts<Tiles>};
 
 }  // namespace samebit::SAMEBIT_ISA

@@ -42,6 +42,11 @@ struct QueryGroup {
     end = ends[count - 1];
   }
 
+  float sink(int q) const {
+    if (!args.sinks) return -kInfinity;
+    return args.sinks[offsets[q] % args.queries.width / args.cache.head_dim];
+  }
+
   // The runs that hold the positions from `from` to `to`. The outer two may reach beyond them.
   struct Runs {
     const SlotRun *begin, *end;

@@ -35,30 +35,67 @@ inline void add(const float* a, const float* b, int width, float* out) {
   elementwise(a, b, width, out, [](Vec left, Vec right) SAMEBIT_INLINE { return left + right; });
 }
 
-// gate * sigmoid(gate) * up, with the sigmoid taken from e^-|gate|, which cannot overflow.
+inline void multiply_rows(const float* a, const float* b, int width, float* out) {
+  elementwise(a, b, width, out, [](Vec left, Vec right) SAMEBIT_INLINE { return left * right; });
+}
+
+inline void scale(const float* x, int width, float factor, float* out) {
+  elementwise(x, x, width, out, [=](Vec v, Vec) SAMEBIT_INLINE { return v * splat(factor); });
+}
+
+inline void sigmoid_gate(const float* gate, const float* x, int width, float* out) {
+  elementwise(gate, x, width, out, [](Vec g, Vec v) SAMEBIT_INLINE { return sigmoid(g) * v; });
+}
+
 inline void swiglu(const float* gate, const float* up, int width, float* out) {
+  elementwise(gate, up, width, out, [](Vec g, Vec u) SAMEBIT_INLINE { return g * sigmoid(g) * u; });
+}
+
+// GELU in its tanh form, which is g * sigmoid(2 * sqrt(2 / pi) * (g + 0.044715 * g^3)).
+inline void geglu(const float* gate, const float* up, int width, float* out) {
   elementwise(gate, up, width, out, [](Vec g, Vec u) SAMEBIT_INLINE {
+    return g * sigmoid(g * fma(g * g, splat(0x1.2444f2p-4f), splat(0x1.988454p+0f))) * u;
+  });
+}
+
+inline void clamped_swiglu(const float* gate, const float* up, int width, float* out) {
+  elementwise(gate, up, width, out, [](Vec g, Vec u) SAMEBIT_INLINE {
+    const Vec high = splat(7.0f), low = splat(-7.0f);
+    g = if_less(high, g, high, g);
+    u = if_less(u, low, low, if_less(high, u, high, u));
+    return g * sigmoid(g * splat(1.702f)) * (u + splat(1.0f));
+  });
+}
+
+// An infinity becomes a NaN, so that the cap does not hide it.
+inline void soft_cap(const float* x, int width, float cap, float* out) {
+  elementwise(x, x, width, out, [=](Vec v, Vec) SAMEBIT_INLINE {
     const Vec zero = splat(0.0f), one = splat(1.0f);
-    const Vec decay = exp(if_less(g, zero, g, zero - g));
-    return g * (if_less(g, zero, decay, one) / (one + decay)) * u;
+    const Vec decay = exp(minus_magnitude(v) * splat(2.0f / cap));
+    const Vec size = (one - decay) / (one + decay) * splat(cap);
+    return fma(v, zero, if_less(v, zero, zero - size, size));
   });
 }
 
 // The names are the `kind` of `Ops.norm` and `Ops.elementwise`.
 constexpr Named<NormKernel> kNorms[] = {{"rms_norm", rms_norm}, {}};
-constexpr Named<ElementwiseKernel> kElementwise[] = {{"add", add}, {"swiglu", swiglu}, {}};
+constexpr Named<ElementwiseKernel> kElementwise[] = {{"add", add},
+                                                     {"multiply", multiply_rows},
+                                                     {"sigmoid_gate", sigmoid_gate},
+                                                     {"swiglu", swiglu},
+                                                     {"geglu", geglu},
+                                                     {"clamped_swiglu", clamped_swiglu},
+                                                     {}};
 
-// Rotates channel i of each head together with channel i + head_dim / 2.
-inline void rope(const float* x, int width, const float* rotation, int head_dim, float* out) {
-  const int half = head_dim / 2;
-  for (int head = 0; head < width; head += head_dim) {
-    for (int i = 0; i < half; i += kLanes) {
-      const int at = head + i, left = half - i;
-      const Vec cos = load_first(rotation + i, left), sin = load_first(rotation + half + i, left);
-      const Vec a = load_first(x + at, left), b = load_first(x + at + half, left);
-      store_first(out + at, left, a * cos - b * sin);
-      store_first(out + at + half, left, b * cos + a * sin);
-    }
+// Rotates channel i together with channel i + width / 2.
+inline void rope(const float* x, int width, const float* rotation, float* out) {
+  const int half = width / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const int left = half - i;
+    const Vec cos = load_first(rotation + i, left), sin = load_first(rotation + half + i, left);
+    const Vec a = load_first(x + i, left), b = load_first(x + i + half, left);
+    store_first(out + i, left, a * cos - b * sin);
+    store_first(out + i + half, left, b * cos + a * sin);
   }
 }
 

@@ -8,10 +8,11 @@ namespace samebit::SAMEBIT_ISA {
 // A query's sums are its channels, and then the logical lanes of softmax's denominator.
 inline int sums_width(const KVLayout& cache) { return cache.value_width + kSumLanes; }
 
-inline void write_attended(const QueryGroup& group, float* sums) {
+inline void write_attended(const QueryGroup& group, const float* peaks, float* sums) {
   const KVLayout& cache = group.args.cache;
   for (int q = 0; q < group.count; ++q, sums += sums_width(cache)) {
-    const Vec denominator = splat(fold_lanes(sums + cache.value_width));
+    Vec denominator = splat(fold_lanes(sums + cache.value_width));
+    if (group.args.sinks) denominator = denominator + exp(splat(group.sink(q) - peaks[q]));
     float* out = group.args.out + group.offsets[q];
     for (int i = 0; i < cache.head_dim; i += kLanes)
       store_first(out + i, cache.head_dim - i, load(sums + i) / denominator);

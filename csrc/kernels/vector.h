@@ -38,7 +38,9 @@ constexpr int part_start(int total, int parts, int index) {
   return static_cast<int>(int64_t{total} * index / parts);
 }
 
-inline float* row_at(const Rows& rows, int index) { return rows.data + size_t(index) * rows.width; }
+inline float* row_at(const Rows& rows, int index) {
+  return rows.data + size_t(rows.order ? rows.order[index] : index) * rows.width;
+}
 
 // Calls body.operator()<count>() for a `count` from 1 to Max that is known only at run time.
 template <int Max, class Body>
@@ -205,6 +207,23 @@ SAMEBIT_INLINE inline Vec exp(Vec x) {
   SAMEBIT_UNROLL
   for (const float coefficient : kTaylor) series = fma(series, r, splat(coefficient));
   return if_less(x, splat(kCutOff), splat(0.0f), series * shift_left<23>(shifted));
+}
+
+SAMEBIT_INLINE inline Vec minus_magnitude(Vec x) {
+  const Vec zero = splat(0.0f);
+  return if_less(x, zero, x, zero - x);
+}
+
+// It is taken from e^-|x|, which cannot overflow.
+SAMEBIT_INLINE inline Vec sigmoid(Vec x) {
+  const Vec one = splat(1.0f), decay = exp(minus_magnitude(x));
+  return if_less(x, splat(0.0f), decay, one) / (one + decay);
+}
+
+SAMEBIT_INLINE inline float first_lane(Vec v) {
+  float lanes[kLanes];
+  store(lanes, v);
+  return lanes[0];
 }
 
 }  // namespace samebit::SAMEBIT_ISA

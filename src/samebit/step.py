@@ -3,12 +3,49 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from enum import IntEnum
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samebit.sampling import SamplerInput, SamplerOutput
+
+KVFormat: TypeAlias = Literal["float16", "fp8"]
+
+
+class CacheKind(IntEnum):
+    """The kinds of cache. Each has its own pool, whose blocks span all layers of that kind."""
+
+    FULL = 0  # keys and values of every position
+    WINDOW = 1  # keys and values within a sliding window
+    STATE = 2  # a recurrent state, which is one block
+
+
+class PerKind(NamedTuple):
+    """A number for each `CacheKind`, which can index it."""
+
+    full: int = 0
+    window: int = 0
+    state: int = 0
+
+
+class MemoryPlan(NamedTuple):
+    """The sizes of the caches, the swap space and a step, chosen before any weight is read."""
+
+    kv_format: KVFormat
+    blocks: int
+    block_size: int
+    max_rows: int  # the most tokens in one step
+    max_model_len: int
+    window: int | None = None  # if None, windowed layers keep every position, in `blocks`
+    window_blocks: int = 0
+    state_slots: int = 0
+    swap_pages: PerKind = PerKind()
+
+    @property
+    def capacities(self) -> PerKind:
+        return PerKind(self.blocks, self.window_blocks, self.state_slots)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +119,28 @@ class Transfer(NamedTuple):
 
     block: int
     page: int
+    kind: CacheKind = CacheKind.FULL
+
+
+class WindowBlocks(NamedTuple):
+    """The block table of windowed layers, which begins at a sequence's block number `first`."""
+
+    first: int
+    blocks: tuple[int, ...]
+
+
+class StateWrite(NamedTuple):
+    """The recurrent state after `position` tokens, and its slot."""
+
+    position: int
+    slot: int
+
+
+class StateSlots(NamedTuple):
+    """Where a chunk finds its recurrent state, and where it leaves the later ones."""
+
+    read: int | None = None  # None at the start of a sequence
+    writes: tuple[StateWrite, ...] = ()  # ascending; one before each draft, and one at the end
 
 
 class Chunk(NamedTuple):
@@ -96,13 +155,18 @@ class Chunk(NamedTuple):
     logits_requests: tuple[LogitsRequest, ...]
     drafts: int = 0  # how many of the last tokens are drafts; each has a logits request
     restores: tuple[Transfer, ...] = ()  # blocks before the input, to be read back from swap
+    window: WindowBlocks | None = None  # if None, windowed layers use `blocks`
+    states: StateSlots = StateSlots()
 
     def without_drafts(self) -> "Chunk":
         if not self.drafts:
             return self
         model_input = self.input.slice(self.input.start, self.input.end - self.drafts)
         return self._replace(
-            input=model_input, logits_requests=self.logits_requests[: -self.drafts], drafts=0
+            input=model_input,
+            logits_requests=self.logits_requests[: -self.drafts],
+            drafts=0,
+            states=self.states._replace(writes=self.states.writes[: -self.drafts]),
         )
 
 
@@ -122,7 +186,7 @@ class ChunkResult(NamedTuple):
 
     samples: tuple[SamplerOutput, ...] = ()
     error: str | None = None
-    lost_pages: tuple[int, ...] = ()  # pages that could not be restored; the chunk did not run
+    failed_restores: tuple[Transfer, ...] = ()  # if there are any, the chunk did not run
     hidden: NDArray[np.float32] | None = None  # each sample's hidden state, for a drafter
 
 
@@ -130,5 +194,5 @@ class StepResult(NamedTuple):
     """The runner's output for one step."""
 
     chunks: tuple[ChunkResult, ...]  # in the plan's order
-    lost_pages: tuple[int, ...] = ()  # pages that could not be written
+    failed_spills: tuple[Transfer, ...] = ()
     seconds: float = 1.0  # compute time; only the number of drafts may depend on it

@@ -17,7 +17,16 @@ from hypothesis import strategies as st
 from samebit import arithmetic
 from samebit.arithmetic import fp8
 from samebit.backends.arrays import ArrayOps
-from samebit.backends.base import Elementwise, KeyBias, KVShape, Linear, LowRankUpdate, Norm, Rotary
+from samebit.backends.base import (
+    AttentionSpec,
+    Elementwise,
+    KeyBias,
+    KVShape,
+    Linear,
+    LowRankUpdate,
+    Norm,
+    Rotary,
+)
 from samebit.backends.cpu.backend import CpuBackend
 from samebit.backends.cpu.self_check import failing_kernels
 from samebit.step import Chunk, LogitsRequest, ModelInput
@@ -136,11 +145,12 @@ class PagedRun:
         self, backend, q, k, v, window, block_size, blocks, kv_format="float16", key_bias=None
     ):
         self.block_size, self.blocks = block_size, tuple(blocks)
-        cache = backend.kv_layer(KVShape(*k.shape[1:]), kv_format, (max(blocks) + 1) * block_size)
+        spec = AttentionSpec(q.shape[1], *k.shape[1:], window)
+        cache = backend.kv_layer(spec.kv_shape, kv_format, (max(blocks) + 1) * block_size)
         cache.view()[:] = 0xFF
         tables = [ArrayOps(backend).matrix(x) for x in (q, k, v)]
         self.forward = backend.compile(
-            lambda o: o.attention(*map(o.embed, tables), cache, window, key_bias), len(q)
+            lambda o: o.attention(*map(o.embed, tables), cache, spec, key_bias), len(q)
         )
 
     def chunk(self, start, end):
@@ -197,7 +207,9 @@ def test_rows_without_a_logits_request_can_skip_what_follows_the_last_attention(
     def model(o):
         rows = o.embed(table)
         return o.elementwise(
-            "add", rows, *o.linear(o.attention(rows, rows, rows, cache, None, None), layer)
+            "add",
+            rows,
+            *o.linear(o.attention(rows, rows, rows, cache, AttentionSpec(1, 1, 8)), layer),
         )
 
     def outputs(asked, **options):
@@ -339,3 +351,18 @@ def test_a_key_bias_costs_the_fp8_cache_no_precision():
         arithmetic.attention(q, k, np.sign(v), None, "fp8", b) for b in ((bias, turns, 1), None)
     )
     assert np.abs(kept - wide).mean() < 0.002 < 0.02 < np.abs(ruined - wide).mean()
+
+
+@pytest.mark.parametrize(("length", "window"), [(40, 7), (600, None)])
+def test_attention_with_sinks_and_its_own_scale(ops, length, window):
+    """One sink is far above every score. The long context is shared among threads."""
+    q, k, v = normal(0, length, 3, 4), normal(1, length, 1, 4), normal(2, length, 1, 4)
+    arguments = (q, k, v, window, "float16", None, 0.7, np.array([-90, 1, 90], np.float32))
+    assert same_bits(ops.attention(*arguments), specified_attention(*arguments))
+
+
+def test_a_cap_on_logits_hides_no_infinity(ops):
+    logits, request = normal(0, 70, scale=30), [LogitsRequest(0, 0, 0)]
+    assert same_bits(ops.logprobs(logits, 30.0), arithmetic.logprobs(logits, 30.0))
+    logits[5] = np.inf
+    assert ops.sample(logits, request, 30.0) == [None]

@@ -33,7 +33,7 @@ from tests.support.servers import server_process, wait_until
 
 pytestmark = pytest.mark.cluster
 
-CASES = int(os.environ.get("SAMEBIT_RANK_COMBINATIONS", 12))
+CASES = int(os.environ.get("SAMEBIT_RANK_COMBINATIONS", 22))
 PARAMS = SamplingParams(seed=1, logprobs=3, prompt_logprobs=1, max_tokens=8)
 
 

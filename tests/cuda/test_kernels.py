@@ -8,7 +8,7 @@ from samebit import LLM, SamplingParams, arithmetic
 from samebit.arithmetic import fp8
 from samebit.arithmetic.layers import quantize_kv
 from samebit.backends.arrays import ArrayOps
-from samebit.backends.base import KVShape
+from samebit.backends.base import AttentionSpec, KVShape
 from samebit.sampling import SamplerInput
 from samebit.step import Chunk, LogitsRequest, ModelInput
 from tests.support.answers import FP8, same_bits, token_ids
@@ -50,7 +50,9 @@ def test_the_cache_rounds_values_as_the_specification_does(backend, kv_format):
     rows = np.stack([np.append(ties, [448, 0]), *numbers("rows", 4, 128) ** 5], dtype=np.float32)
     rows *= np.float32([[1], [1e-30], [1e-3], [1e6], [0]])
     cache, table = backend.kv_layer(KVShape(1, 128), kv_format, 16), ArrayOps(backend).matrix(rows)
-    forward = backend.compile(lambda ops: ops.attention(*[ops.embed(table)] * 3, cache, 1, None), 5)
+    forward = backend.compile(
+        lambda ops: ops.attention(*[ops.embed(table)] * 3, cache, AttentionSpec(1, 1, 128, 1)), 5
+    )
     assert not forward.run([Chunk(0, ModelInput(0, (0, 1, 2, 3, 4)), (0,), ())], 16, {})
     kept, scales = (tensor[:5, 1, 0].cpu().numpy() for tensor in cache.cache)
     kept = fp8.decode(kept) / fp8.FACTOR if kv_format == "fp8" else kept.astype(np.float32)
@@ -74,7 +76,10 @@ def test_a_context_gives_the_same_bits_in_one_program_or_in_several(backend, mon
 
     def last_row(start, window):
         forward = backend.compile(
-            lambda ops: ops.attention(*map(ops.embed, tables), cache, window, None), 1100
+            lambda ops: ops.attention(
+                *map(ops.embed, tables), cache, AttentionSpec(1, 1, 20, window)
+            ),
+            1100,
         )
         forward.run([Chunk(0, ModelInput(start, tuple(range(start, 1100))), blocks, ())], 16, {})
         return forward.output([1099 - start])

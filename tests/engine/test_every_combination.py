@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.combinations import FIRED, INTEGERS, check_many
 
-CASES = int(os.environ.get("SAMEBIT_COMBINATIONS", 50))
+CASES = int(os.environ.get("SAMEBIT_COMBINATIONS", 66))
 
 
 @pytest.mark.timeout(600 + CASES)

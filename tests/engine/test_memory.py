@@ -12,7 +12,8 @@ import pytest
 
 from samebit import LLM, ConfigError, EngineArgs, InvalidRequestError, SamplingParams
 from samebit.backends.base import Memory
-from samebit.engine.startup.memory import size_pool
+from samebit.engine.startup.memory import pool_layout, size_pool
+from samebit.step import CacheKind, PerKind
 from tests.support.answers import alone, answer, internals, token_ids
 from tests.support.http import CHAT, COMPLETIONS, HELLO, post
 from tests.support.memory import WIDE_TOKEN_BYTES, fill_pool, write_wide_checkpoint
@@ -45,9 +46,8 @@ def pool_tokens(llm):
 )
 def test_the_default_pool_is_sized_to_the_model(context, free_tokens, settings, tokens):
     memory = Memory(10**8, free_tokens)
-    pool = size_pool(
-        EngineArgs(**settings), memory, weight_bytes=0, block_bytes=16, model_limit=context
-    )
+    layout = pool_layout(args := EngineArgs(**settings), PerKind(16), None, context)
+    pool = size_pool(args, memory, weight_bytes=0, layout=layout)
     assert pool.blocks * 16 == tokens
 
 
@@ -126,7 +126,7 @@ def test_a_reset_gives_the_pool_back(wide):
 def test_a_reset_gives_the_draft_models_pool_back(wide):
     with LLM(wide, speculative_model=str(wide)) as llm:
         llm.generate(token_ids(0, 64), SamplingParams(max_tokens=8, **ENDLESS))
-        caches = internals(llm).speculator.drafter._runner.caches
+        caches = internals(llm).speculator.drafter._runner.caches.layers
         assert all(cache.view()[: 2**20].any() for cache in caches)
         llm.reset_prefix_cache()
         assert not any(cache.view()[: 2**20].any() for cache in caches)
@@ -135,7 +135,7 @@ def test_a_reset_gives_the_draft_models_pool_back(wide):
 def test_a_reset_empties_the_swap_file(wide):
     with LLM(wide, num_gpu_blocks_override=32, swap_space=1) as llm:
         fill_pool(llm)
-        descriptor = internals(llm).runner._swap.store.file.fileno()
+        descriptor = internals(llm).runner.caches.swappers[CacheKind.FULL].store.file.fileno()
         assert os.fstat(descriptor).st_size and os.fstat(descriptor).st_mode & 0o077 == 0
         llm.reset_prefix_cache()
         assert not os.fstat(descriptor).st_size

@@ -20,7 +20,7 @@ from tests.support.answers import (
     run,
     token_ids,
 )
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import ALL_FAMILIES, FAMILIES
 from tests.support.pinned import PINNED, answer_digest
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -59,7 +59,7 @@ def test_under_any_schedule(tiny_models, device):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_on_every_kernel_set_and_every_machine(tiny_models, family, kernel_set, monkeypatch):
     monkeypatch.setenv("SAMEBIT_ISA", kernel_set)
     assert answer_digest(tiny_models[family]) == PINNED[family]

@@ -6,7 +6,8 @@ import pytest
 from samebit import LLM, ConfigError, EngineArgs, SamplingParams
 from samebit.backends.base import Memory
 from samebit.engine import stats
-from samebit.engine.startup.memory import size_pool
+from samebit.engine.startup.memory import pool_layout, size_pool
+from samebit.step import PerKind
 from tests.support.answers import answer
 
 GIB = 2**30
@@ -61,9 +62,8 @@ def test_settings_that_cannot_change_an_answer_say_so(tiny, llm, caplog):
 
 def pool_for(available=16 * GIB, **settings):
     memory = Memory(20 * GIB, available)
-    return size_pool(
-        EngineArgs(**settings), memory, weight_bytes=4 * GIB, block_bytes=GIB, model_limit=64
-    )
+    layout = pool_layout(args := EngineArgs(**settings), PerKind(GIB), None, 64)
+    return size_pool(args, memory, weight_bytes=4 * GIB, layout=layout)
 
 
 def test_the_pool_is_capped_by_its_share_and_by_what_is_free():

@@ -82,11 +82,11 @@ def seed_config(family):
 @target(*map(seed_config, FAMILIES), refusal=ModelError, shape=is_metadata)
 def gguf_configs(metadata):
     """A config that is accepted can describe its layers and give finite RoPE tables."""
-    given = config_of(GgufDescription(metadata, frozenset(), None), {})
+    given = config_of(GgufDescription(metadata, frozenset(), {}), {})
     config = parse_settings(given, generation_of(metadata), {}).config
-    assert len(config.rotary.turns) * 2 == config.head_dim
+    assert 0 < len(config.rotary.turns) * 2 <= config.rope_head_dim
     assert all(map(math.isfinite, (*config.rotary.turns, config.rotary.magnitude)))
-    assert all(spec.window != 0 for spec in cache_specs(config))
+    assert all(0 not in spec for spec in cache_specs(config))
 
 
 @target(

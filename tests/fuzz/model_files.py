@@ -17,7 +17,7 @@ from samebit.loading.quantization import parse_quantization
 from samebit.sampling_params import SamplingParams
 from tests.fuzz.targets import any_json, folder_for, target, written
 from tests.support.adapters import adapter_tensors, write_adapter
-from tests.support.checkpoints import FAMILIES, tiny_config
+from tests.support.checkpoints import ALL_FAMILIES, tiny_config
 from tests.support.packed import GPTQ_MODEL, KINDS
 from tests.support.quantized import LAYOUTS
 from tests.support.unloaded import cache_specs
@@ -64,13 +64,13 @@ def shard_indexes(data):
     assert {f"{name}.safetensors" for name in tensors} == named
 
 
-@target(*(json.dumps(tiny_config(family)) for family in FAMILIES), refusal=ModelError)
+@target(*(json.dumps(tiny_config(family)) for family in ALL_FAMILIES), refusal=ModelError)
 def model_configs(data):
     """A config that is accepted can describe its layers and give finite RoPE tables."""
     config = read_settings(written(folder_for("config") / "config.json", data).parent, {}).config
-    assert config.context_limit > 0 and len(config.rotary.turns) * 2 == config.head_dim
+    assert config.context_limit > 0 and 0 < len(config.rotary.turns) * 2 <= config.rope_head_dim
     assert all(map(math.isfinite, (*config.rotary.turns, config.rotary.magnitude)))
-    assert all(spec.window != 0 for spec in cache_specs(config))
+    assert all(0 not in spec for spec in cache_specs(config))
 
 
 @target(

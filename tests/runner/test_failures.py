@@ -74,7 +74,7 @@ def test_an_exception_inside_a_step_fails_only_the_request_that_causes_it(tiny, 
 def test_free_blocks_full_of_nans_change_nothing(tiny, device):
     requests = device.sized(mixed_requests(), few_requests()[2:])
     with LLM(tiny, num_gpu_blocks_override=60, block_size=7) as llm:
-        for cache in internals(llm).runner.caches:
+        for cache in internals(llm).runner.caches.layers:
             if device.name == "cpu":
                 cache.view()[:] = 0xFF
             else:

@@ -4,6 +4,7 @@ import os
 import pytest
 
 from samebit import LLM, SamplingParams
+from samebit.step import CacheKind
 from tests.support.answers import alone, answer, internals, run, token_ids
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -26,7 +27,7 @@ def evict_and_ask_again(llm, meddle=lambda: None):
 
 
 def descriptor(llm):
-    return internals(llm).runner._swap.store.file.fileno()
+    return internals(llm).runner.caches.swappers[CacheKind.FULL].store.file.fileno()
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["float16", "fp8"])

@@ -5,14 +5,14 @@ from samebit.sampling import SamplerOutput
 from samebit.scheduler.block_tables import BlockTables
 from samebit.scheduler.budget import SchedulerLimits
 from samebit.scheduler.scheduler import Scheduler
-from samebit.step import ChunkResult, StepResult
+from samebit.step import ChunkResult, MemoryPlan, StepResult
 from tests.support.simulator import make_sequence
 
 
 def scheduler_with(*sequences, blocks=100, max_sequences=8, budget=100, depth=math.inf, **more):
     scheduler = Scheduler(
         SchedulerLimits(max_sequences, budget, lambda context: 1 + context / depth, **more),
-        BlockTables(blocks=blocks, block_size=4, caching=True),
+        BlockTables(MemoryPlan("float16", blocks, 4, budget, 4 * blocks), caching=True),
     )
     for sequence in sequences:
         scheduler.add(sequence)

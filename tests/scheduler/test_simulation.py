@@ -7,7 +7,10 @@ from samebit.cache.pool import BlockPool
 from samebit.cache.swap import SwapTier
 from samebit.scheduler import scheduler, sequence
 from samebit.scheduler.block_tables import BlockTables
+from samebit.scheduler.caches.attention import SlidingWindowManager
+from samebit.scheduler.caches.recurrent import RecurrentStateManager
 from samebit.scheduler.scheduler import Scheduler, SchedulerCounts
+from samebit.step import CacheKind
 from tests.support import simulator
 from tests.support.simulator import Simulation
 
@@ -24,6 +27,8 @@ def test_every_read_finds_what_it_should_and_no_block_leaks():
             raise
     events = ["abort while running", "abort while waiting", "reset", "fault", "failed draft"]
     events += ["stop", "length", "abort", "late mask", "late draft", *vars(SchedulerCounts())]
+    events += ["rerun", "hit behind a window", "hit on a snapshot"]
+    events += [f"{kind.name} restored" for kind in CacheKind]
     assert all(seen[event] > SEEDS / 10 for event in events), seen
 
 
@@ -54,7 +59,7 @@ def publishing_rejected_drafts(patch):
 
 def trusting_a_failed_spill(patch):
     real = SwapTier.commit_spills
-    patch.setattr(SwapTier, "commit_spills", lambda self, lost_pages: real(self, ()))
+    patch.setattr(SwapTier, "commit_spills", lambda self, failed: real(self, ()))
 
 
 def keeping_a_bad_page(patch):
@@ -70,6 +75,28 @@ def leaking_a_block(patch):
     patch.setattr(BlockPool, "release", lambda self, blocks: real(self, blocks[:4]))
 
 
+def freeing_a_window_too_soon(patch):
+    real = SlidingWindowManager.advance
+    patch.setattr(SlidingWindowManager, "advance", lambda self, s, n: real(self, s, s.num_tokens))
+
+
+def keeping_the_state_of_rejected_drafts(patch):
+    real = RecurrentStateManager.advance
+
+    def advance(self, sequence, computed):
+        real(self, sequence, min(sequence.num_tokens, self._states[sequence].writes[-1].position))
+
+    patch.setattr(RecurrentStateManager, "advance", advance)
+
+
+def resuming_from_an_older_snapshot(patch):
+    def publish(self, sequence, state):
+        count = min(state.position + self.block_size, sequence.num_tokens) // self.block_size
+        return self.pool.publish(state.slot, *sequence.keys(count - 1, count, self.block_size))
+
+    patch.setattr(RecurrentStateManager, "_publish", publish)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -81,6 +108,9 @@ def leaking_a_block(patch):
         keeping_a_bad_page,
         drafting_past_a_late_mask,
         leaking_a_block,
+        freeing_a_window_too_soon,
+        keeping_the_state_of_rejected_drafts,
+        resuming_from_an_older_snapshot,
     ],
 )
 def test_the_simulator_catches_a_planted_fault(plant, monkeypatch):

@@ -12,7 +12,7 @@ TARGETS = ["q_proj", "v_proj", "down_proj"]
 def adapter_tensors(label, targets=TARGETS, rank=5, base=None):
     tensors = {}
     for name, weight in (base or tiny_tensors(tiny_config())).items():
-        if name.split(".")[-2] in targets:
+        if name.split(".")[-2] in targets and weight.ndim == 2:
             prefix, (outputs, inputs) = (
                 f"base_model.model.{name.removesuffix('.weight')}",
                 weight.shape,

@@ -11,7 +11,10 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from samebit.models import families
+from tests.support.families import LATER_FAMILIES
 from tests.support.tokenizers import EOS, write_byte_level
+from tests.support.unloaded import tensor_shapes
 
 VOCAB = 301
 BASE = {
@@ -40,7 +43,7 @@ FAMILIES = {
     "qwen3": {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
     "smollm3": {"tie_word_embeddings": True, "no_rope_layer_interval": 2},
 }
-_CLASS_NAMES = {"smollm3": "SmolLM3"}
+ALL_FAMILIES = FAMILIES | LATER_FAMILIES
 
 
 def numbers(label, *shape):
@@ -52,12 +55,14 @@ def numbers(label, *shape):
 def tiny_config(family="llama", **changes):
     names = {
         "model_type": family,
-        "architectures": [f"{_CLASS_NAMES.get(family, family.title())}ForCausalLM"],
+        "architectures": [families.FAMILIES[family].config_class.architecture],
     }
-    return names | BASE | FAMILIES[family] | changes
+    return names | BASE | ALL_FAMILIES[family] | changes
 
 
 def tiny_shapes(config):
+    if config["model_type"] in LATER_FAMILIES:  # tests/reference checks their names
+        return tensor_shapes(config)
     hidden, inner, head_dim = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = (config[f"num_{n}_heads"] * head_dim for n in ("attention", "key_value"))
     table = (config["vocab_size"], hidden)
@@ -88,7 +93,7 @@ def tiny_tensors(config, dtype=ml_dtypes.bfloat16):
 
 
 def _values(name, shape):
-    if "norm" in name:
+    if "norm" in name or name.endswith(("scale", "scalar")):
         return 1 + numbers(name, *shape) / 2
     return numbers(name, *shape) / (4 if len(shape) == 2 else 1)
 

@@ -20,14 +20,27 @@ from samebit import (
 )
 from tests.support.adapters import adapter_tensors, write_adapter
 from tests.support.answers import answer, internals, token_ids
-from tests.support.checkpoints import VOCAB, numbers, tiny_config, tiny_tensors, write_checkpoint
+from tests.support.checkpoints import (
+    FAMILIES,
+    VOCAB,
+    numbers,
+    tiny_config,
+    tiny_tensors,
+    write_checkpoint,
+)
 from tests.support.drafters import eager_drafting, mlp_config, write_mlp
+from tests.support.families import LATER_FAMILIES
 from tests.support.ggufs import WIDE, write_mixed_gguf
 from tests.support.packed import write_packed
 from tests.support.quantized import quantize
 
 LONGEST = 200
-TARGETS = {"a": ["q_proj", "v_proj", "down_proj"], "b": ["k_proj", "o_proj", "up_proj"]}
+TARGETS = {
+    "a": ["q_proj", "v_proj", "down_proj", "qkv_proj", "in_proj_qkv", "in_proj_a"],
+    "b": ["k_proj", "o_proj", "up_proj", "gate_up_proj", "out_proj", "per_layer_projection"],
+}
+WIDE_HYBRID = {"linear_value_head_dim": 32, "num_experts": 4}
+WIDE_HYBRID |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128)
 STEMS = [token_ids(stem, 150) for stem in range(2)]
 FIRED = ("aborts", "preemptions", "cache_hit_tokens", "accepted_tokens", "swapped_in_blocks")
 INTEGERS = ("int4", "int8", "int16")
@@ -46,17 +59,25 @@ class Fittings:
     def __init__(self, root, config):
         base, hidden = tiny_tensors(config), config["hidden_size"]
         self.adapters = [None, None]
-        for name, targets in TARGETS.items():
+        base = {name: values for name, values in base.items() if ".experts." not in name}
+        for name, wanted in TARGETS.items():
+            targets = [own for own in wanted if any(f".{own}." in name for name in base)]
             tensors = adapter_tensors(name, targets, base=base)
             folder = write_adapter(root / name, name, tensors, targets)
             self.adapters.append(LoRARequest(name, 1, folder))
         self.mlp = write_mlp(root / "mlp", mlp_config(hidden, VOCAB))
         self.embeddings = numbers("E", 150, hidden)
+        self.takes_embeddings = not config.get("hidden_size_per_layer_input")
 
 
 class World:
     def __init__(self, root, models, stack, has_int8):
-        self.has_int8 = has_int8
+        self.has_int8 = has_int8  # a CPU, which alone runs the later families too
+        self._configs = {models[family]: tiny_config(family) for family in LATER_FAMILIES}
+        models = {family: own for family, own in models.items() if has_int8 or family in FAMILIES}
+        self._later = cache(
+            lambda model: Fittings(root / f"for {model.name}", self._configs[model])
+        )
         config, stored, _ = quantize(
             tiny_config("qwen2"), tiny_tensors(tiny_config("qwen2")), "compressed, block"
         )
@@ -70,6 +91,16 @@ class World:
                 write_packed(root / "gptq", "gptq, desc_act", wide): "gptq",
                 write_packed(root / "awq", "awq", wide): "awq",
             }
+            hybrid = tiny_config("qwen3_5_moe_text", **WIDE, **WIDE_HYBRID)
+            for model, kind, own in (
+                (
+                    write_mixed_gguf(root / "moe.gguf", "mixtral"),
+                    "gguf",
+                    tiny_config("mixtral", **WIDE),
+                ),
+                (write_packed(root / "hybrid", "gptq, desc_act", hybrid), "gptq", hybrid),
+            ):
+                self.prequantized[model], self._configs[model] = kind, own
         self.models = [*models.values(), self.fp8, *self.prequantized]
         self._narrow = Fittings(root / "narrow", tiny_config())
         self._wide = Fittings(root / "wide", wide)
@@ -77,6 +108,8 @@ class World:
         self.solo = cache(lambda **numeric: stack.enter_context(LLM(**numeric, **solo)))
 
     def fittings(self, model):
+        if model in self._configs:
+            return self._later(model)
         return self._wide if model in self.prequantized else self._narrow
 
     def quantizations(self, model):
@@ -84,9 +117,9 @@ class World:
             return [None, self.prequantized[model]]
         return [None, "fp8", *(INTEGERS if self.has_int8 and model != self.fp8 else [None])]
 
-    def settings(self, draw):
+    def settings(self, draw, seed):
         numeric = {
-            "model": (model := draw.choice(self.models)),
+            "model": (model := self.models[seed % len(self.models)]),
             "quantization": draw.choice(self.quantizations(model)),
             "kv_cache_dtype": draw.choice(["auto", "fp8"]),
         }
@@ -114,6 +147,7 @@ class World:
         settings = {key: value for part in draw.sample(SAMPLING, 3) for key, value in part.items()}
         prompt = {"prompt_token_ids": ids, "cache_salt": draw.choice([None, None, None, "s"])}
         rows, kind = fittings.embeddings * draw.choice([1, -1]), draw.random()
+        kind = kind if fittings.takes_embeddings else 0.5
         if kind < 0.25 and len(ids) > 60:
             prompt["input_embeddings"] = [InputEmbeddings(rows[:30], 21, 51)]
         elif kind > 0.9 and "prompt_logprobs" not in settings:
@@ -157,7 +191,7 @@ async def traffic(engine, requests, draw):
 
 def check(world, seed, **extra):
     draw = random.Random(seed)
-    numeric, settings = world.settings(draw)
+    numeric, settings = world.settings(draw, seed)
     fittings = world.fittings(numeric["model"])
     requests = [world.request(draw, fittings) for _ in range(draw.randint(2, 7))]
     requests += draw.sample(requests, 2)
@@ -165,13 +199,13 @@ def check(world, seed, **extra):
         eager_drafting() if draw.random() < 0.7 else nullcontext(),
         AsyncLLM(AsyncEngineArgs(**numeric, **settings | extra, enable_lora=True)) as engine,
     ):
-        if (swap := getattr(internals(engine).runner, "_swap", None)) and draw.random() < 0.3:
-            faults, restore = random.Random(seed), swap.restore
-            swap.restore = lambda transfer: faults.random() < 0.8 and restore(transfer)
+        if (caches := getattr(internals(engine).runner, "caches", None)) and draw.random() < 0.3:
+            faults, restore = random.Random(seed), caches.restore
+            caches.restore = lambda transfer: faults.random() < 0.8 and restore(transfer)
         outputs = asyncio.run(traffic(engine, requests, draw))
         scheduler = internals(engine).scheduler
         scheduler.check_invariants()
-        assert scheduler.pool.held == 0
+        assert scheduler.tables.usage == 0
     for (prompt, params, adapter), output in zip(requests, outputs, strict=True):
         if output:
             (solo,) = world.solo(**numeric).generate(prompt, params, lora_request=adapter)

@@ -1,6 +1,7 @@
 """GGUF files written by the `gguf` package, in the manner of llama.cpp's converter."""
 
 import json
+import math
 import tempfile
 from itertools import cycle, islice
 from pathlib import Path
@@ -42,6 +43,8 @@ def config_metadata(config):
         "attention.sliding_window": config.get("sliding_window"),
         "rope.freq_base": float(config.get("rope_theta", 10000)),
     }
+    keys["expert_count"] = config.get("num_local_experts")
+    keys["expert_used_count"] = config.get("num_experts_per_tok")
     if pattern := config.get("no_rope_layers"):
         keys["attention.rope_pattern"] = [*map(bool, pattern)]
     if config.get("use_sliding_window"):
@@ -81,9 +84,16 @@ def mixed_tensors(config, first=0):
     """Matrices of one quantized type after another, as (bytes, type)."""
     types = islice(cycle([*GGML_TYPES, "F16"]), first, None)
     tensors = tiny_tensors(config, np.float16)
+    for name in [name for name in tensors if ".experts.0." in name]:
+        each = (
+            name.replace("experts.0.", f"experts.{n}.") for n in range(config["num_local_experts"])
+        )
+        tensors[name.replace("experts.0.", "experts.")] = np.stack([*map(tensors.pop, each)])
     for seed, (name, values) in enumerate(tensors.items()):
-        if values.ndim == 2 and (kind := next(types)) != "F16":
-            tensors[name] = random_blocks(kind, seed, *values.shape, size=0.25), kind
+        if values.ndim >= 2 and (kind := next(types)) != "F16":
+            *outer, inputs = values.shape
+            blocks = random_blocks(kind, seed, math.prod(outer), inputs, size=0.25)
+            tensors[name] = blocks.reshape(*outer, -1), kind
     return tensors
 
 
@@ -116,7 +126,7 @@ def write_mixed_gguf(path, family="llama", first=0, **options):
 
 
 def _architecture(config):
-    return config["model_type"].replace("mistral", "llama")
+    return config["model_type"].replace("mistral", "llama").replace("mixtral", "llama")
 
 
 def _add_tensor(writer, config, name, stored):

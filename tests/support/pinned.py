@@ -8,9 +8,10 @@ from pathlib import Path
 
 from samebit import LLM, LoRARequest
 from samebit.backends.cpu.selection import open_cpu_backend
-from tests.support.adapters import write_adapter
+from tests.support.adapters import adapter_tensors, write_adapter
 from tests.support.answers import FP8, answer, digest, mixed_requests, run
-from tests.support.checkpoints import tiny_config, write_checkpoint
+from tests.support.checkpoints import tiny_config, tiny_tensors, write_checkpoint
+from tests.support.families import LATER_FAMILIES
 
 # A change here is a new arithmetic, and needs a new name beside the old.
 PINNED = {
@@ -22,6 +23,14 @@ PINNED = {
 }
 
 
+def adapter_for(model, folder):
+    config = json.loads((model / "config.json").read_text())
+    if config["model_type"] not in LATER_FAMILIES:
+        return write_adapter(folder)
+    tensors = adapter_tensors("a", ["o_proj"], base=tiny_tensors(config))
+    return write_adapter(folder, "a", tensors, ["o_proj"])
+
+
 def answer_digest(folder):
     """As stored, and then in FP8 and in int8, with an adapter."""
     with LLM(folder, max_num_batched_tokens=70, threads=2) as llm:
@@ -31,7 +40,7 @@ def answer_digest(folder):
             tempfile.TemporaryDirectory() as scratch,
             LLM(folder, enable_lora=True, **settings) as llm,
         ):
-            adapter = LoRARequest("pinned", 1, write_adapter(Path(scratch)))
+            adapter = LoRARequest("pinned", 1, adapter_for(folder, Path(scratch)))
             runs.append(run(llm, mixed_requests()[:3], lora_request=adapter))
     return " ".join(digest([answer(output) for output in outputs]) for outputs in runs)
 

@@ -32,7 +32,7 @@ def vllm_7845(model):
         def round_the_cache(plan, result):
             for chunk in plan.chunks:
                 for number in chunk.blocks[chunk.input.start // size : -(-chunk.input.end // size)]:
-                    for cache in runner.caches:
+                    for cache in runner.caches.layers:
                         cache.save(number * size, block)
                         halves = block.view(np.uint16)  # the scales, powers of two, stay whole
                         halves[:] = (halves + 0x40) & 0xFF80  # three bits of mantissa

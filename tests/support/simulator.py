@@ -1,21 +1,24 @@
 """Runs the real scheduler and cache against a fake runner, with faults drawn from one seed.
 
 A fake KV slot holds a hash of its sequence's salt and of every token up to it. The runner reads
-each slot that real attention would, and asserts that it holds what that sequence expects.
+each slot that real attention would, and asserts that it holds what that sequence expects. A fake
+recurrent state is the same hash, of its last position.
 """
 
 import random
 from collections import Counter
 from dataclasses import dataclass, field
+from unittest import mock
 
 from samebit import SamplingParams
 from samebit.cache.keys import root_key
 from samebit.sampling import SamplerInput, SamplerInputBuilder, SamplerOutput
 from samebit.scheduler.block_tables import BlockTables
 from samebit.scheduler.budget import SchedulerLimits
+from samebit.scheduler.caches import attention, recurrent
 from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.sequence import Finish, Sequence
-from samebit.step import ChunkResult, ModelInput, StepResult
+from samebit.step import CacheKind, ChunkResult, MemoryPlan, ModelInput, PerKind, StepResult
 
 TOKENS = 5  # so few that sequences often share what they generate
 STOP = 0
@@ -96,13 +99,20 @@ class Simulation:
         self.random = rng = random.Random(seed)
         block_size, blocks = rng.choice([1, 2, 3, 4, 8]), rng.randint(3, 14)
         pages, caching = rng.choice([0, 0, 1, 5, 40]), rng.random() < 0.85
-        self.tables = BlockTables(
-            blocks=blocks, block_size=block_size, caching=caching, swap_pages=pages
+        rows, window = rng.randint(1, 30), rng.choice([None, None, 1, 3, 9])
+        span = attention.window_span(window, rows, block_size) if window else 0
+        self.plan = MemoryPlan(
+            *("float16", blocks, block_size, rows, blocks * block_size),
+            window=window,
+            window_blocks=window and min(blocks, span + rng.choice([0, 0, 5])),
+            state_slots=rng.choice([0, 0, 0, 3, 7, 20]),
+            swap_pages=PerKind(pages, pages, pages),
         )
+        self.tables = BlockTables(self.plan, caching=caching, message_end_ids=[STOP])
         depth = rng.choice([3, 1e9])
         self.scheduler = Scheduler(
             SchedulerLimits(
-                *(rng.randint(1, 8), rng.randint(1, 30), lambda at: 1 + at / depth),
+                *(rng.randint(1, 8), rows, lambda at: 1 + at / depth),
                 max_step_lookups=rng.choice([1, 20, 1000]),
                 max_step_listed_ids=rng.choice([4, 1000]),
             ),
@@ -117,6 +127,9 @@ class Simulation:
         self.prompt_keys = {}
         self.seen = Counter()
 
+    @mock.patch.object(attention, "KEPT_TOKENS", 4)
+    @mock.patch.object(recurrent, "SNAPSHOT_DISTANCES", (2, 12))
+    @mock.patch.object(recurrent, "MAX_DRAFTS", 4)
     def run(self, requests=25):
         arrivals = list(range(requests))
         for _ in range(20_000):
@@ -129,7 +142,7 @@ class Simulation:
                 break
             self.scheduler.check_invariants()
         assert not self.clients, "some sequences never finished"
-        assert self.scheduler.pool.held == 0
+        assert self.tables.usage == 0
         return self.seen + Counter(vars(self.scheduler.counts))
 
     def arrive(self, number):
@@ -180,7 +193,9 @@ class Simulation:
         if self.clients and self.random.random() < 0.04:
             client = self.clients.pop(self.random.choice(list(self.clients)))
             self.seen[
-                "abort while running" if client.sequence.blocks else "abort while waiting"
+                "abort while running"
+                if client.sequence.id in self.scheduler.running
+                else "abort while waiting"
             ] += 1
             self.scheduler.remove(client.sequence)
         if self.random.random() < 0.01:
@@ -207,41 +222,63 @@ class Simulation:
         sizes = [len(chunk.input.token_ids) for chunk in plan.chunks]
         assert sizes or self.seen["late mask"] > late, "an empty step, though no mask is late"
         assert all(sizes) and sum(sizes) <= self.scheduler.limits.max_step_tokens
-        written = [self.slot(c, p) for c in plan.chunks for p in range(c.input.start, c.input.end)]
-        written += [
-            slot for c in plan.chunks for t in c.restores for slot in self.slots_of(t.block)
-        ]
+        written = [place for chunk in plan.chunks for place, _ in self.writes(chunk)]
+        written += [slot for c in plan.chunks for t in c.restores for slot in self.slots_of(t)]
         assert len(set(written)) == len(written), "two rows write one slot"
-        unsaved = tuple(transfer.page for transfer in plan.spills if not self.spill(transfer))
-        failures = [self.restore(chunk) or self.write(chunk) for chunk in plan.chunks]
-        results = [
-            failure or self.read(c) for c, failure in zip(plan.chunks, failures, strict=True)
-        ]
-        for progress in self.scheduler.commit(plan, StepResult(tuple(results), unsaved)):
+        unsaved = tuple(transfer for transfer in plan.spills if not self.spill(transfer))
+        results = [self.restore(chunk) for chunk in plan.chunks]
+        ready = [c for c, failure in zip(plan.chunks, results, strict=True) if not failure]
+        if self.chance(0.05):  # the step fails as a whole, and its chunks run again without drafts
+            self.seen["rerun"] += 1
+            for chunk in ready:
+                self.memory.update(self.writes(chunk))
+            ready = [chunk.without_drafts() for chunk in ready]
+        failures = [self.write(chunk) for chunk in ready]
+        ran = iter([failure or self.read(c) for c, failure in zip(ready, failures, strict=True)])
+        results = tuple(failure or next(ran) for failure in results)
+        for progress in self.scheduler.commit(plan, StepResult(results, unsaved)):
             self.receive(progress)
 
-    def slot(self, chunk, position):
+    def slot(self, chunk, position, kind=CacheKind.FULL):
+        first, blocks = chunk.window if kind == CacheKind.WINDOW else (0, chunk.blocks)
         index, offset = divmod(position, self.tables.block_size)
-        assert 0 <= chunk.blocks[index] < self.scheduler.pool.capacity
-        return chunk.blocks[index], offset
+        assert 0 <= index - first < len(blocks), "the table misses a position"
+        assert 0 <= blocks[index - first] < self.plan.capacities[kind]
+        return kind, blocks[index - first], offset
 
-    def slots_of(self, block):
-        return [(block, offset) for offset in range(self.tables.block_size)]
+    def slots_of(self, transfer):
+        count = 1 if transfer.kind == CacheKind.STATE else self.tables.block_size
+        return [(transfer.kind, transfer.block, offset) for offset in range(count)]
+
+    def writes(self, chunk):
+        """Returns each slot that a chunk writes, with its contents."""
+        expected, positions = self.expected(chunk), range(chunk.input.start, chunk.input.end)
+        kinds = [CacheKind.FULL, *([CacheKind.WINDOW] if self.plan.window else [])]
+        slots = [(self.slot(chunk, p, kind), expected[p]) for kind in kinds for p in positions]
+        if self.plan.state_slots:
+            ends = [position for position, _ in chunk.states.writes]
+            assert (
+                ends == sorted(set(ends)) and ends[0] > positions[0] and ends[-1] == len(expected)
+            )
+            slots += [((CacheKind.STATE, s, 0), expected[p - 1]) for p, s in chunk.states.writes]
+        return slots
 
     def spill(self, transfer):
         """Saves a block. A failed write leaves stale contents, which must never be used."""
-        assert 0 <= transfer.page < self.tables.swap.pages.capacity
+        assert 0 <= transfer.page < self.plan.swap_pages[transfer.kind]
         if saved := self.chance(0.95):
-            self.disk[transfer.page] = [self.memory.get(s) for s in self.slots_of(transfer.block)]
+            self.disk[transfer[1:]] = [self.memory.get(slot) for slot in self.slots_of(transfer)]
         return saved
 
     def restore(self, chunk):
-        lost = tuple(page for _, page in chunk.restores if self.chance(0.05))
-        for block, page in chunk.restores:
-            if page in lost:
-                self.disk[page] = [None] * self.tables.block_size
-            self.memory.update(zip(self.slots_of(block), self.disk[page], strict=True))
-        return ChunkResult(lost_pages=lost) if lost else None
+        lost = tuple(transfer for transfer in chunk.restores if self.chance(0.05))
+        for transfer in chunk.restores:
+            slots = self.slots_of(transfer)
+            if transfer in lost:
+                self.disk[transfer[1:]] = [None] * len(slots)
+            self.memory.update(zip(slots, self.disk[transfer[1:]], strict=True))
+            self.seen[f"{transfer.kind.name} restored"] += 1
+        return ChunkResult(failed_restores=lost) if lost else None
 
     def expected(self, chunk):
         """Returns what each of the chunk's positions should hold, including its drafts."""
@@ -254,14 +291,24 @@ class Simulation:
         return result
 
     def write(self, chunk):
-        fails, expected = self.chance(0.005), self.expected(chunk)
-        for position in range(chunk.input.start, chunk.input.end):
-            self.memory[self.slot(chunk, position)] = None if fails else expected[position]
+        fails = self.chance(0.005)
+        self.memory.update((slot, None if fails else value) for slot, value in self.writes(chunk))
         return ChunkResult(error="fault") if fails else None
 
     def read(self, chunk):
-        found = [self.memory.get(self.slot(chunk, p)) for p in range(chunk.input.end)]
-        assert found == self.expected(chunk), "a wrong KV read"
+        start, end, expected = chunk.input.start, chunk.input.end, self.expected(chunk)
+        found = [self.memory.get(self.slot(chunk, p)) for p in range(end)]
+        assert found == expected, "a wrong KV read"
+        is_hit = start > 0 and self.clients[chunk.sequence_id].sequence.cached_tokens is None
+        if window := self.plan.window:
+            for position in range(max(0, start + 1 - window), end):
+                slot = self.slot(chunk, position, CacheKind.WINDOW)
+                assert self.memory.get(slot) == expected[position], "a wrong read in the window"
+            self.seen["hit behind a window"] += is_hit and chunk.window.first > 0
+        if self.plan.state_slots:
+            state = self.memory.get((CacheKind.STATE, chunk.states.read, 0))
+            assert state == (expected[start - 1] if start else None), "a wrong state"
+            self.seen["hit on a snapshot"] += is_hit
         samples = []
         for row, token, _ in chunk.logits_requests:
             assert 0 <= row < len(chunk.input.token_ids)
@@ -274,9 +321,10 @@ class Simulation:
             samples.append(SamplerOutput(drawn, logprob=state))
         if chunk.drafts and self.chance(0.1):  # a draft's row fails, and leaves rubbish behind
             self.seen["failed draft"] += 1
-            for back in range(1, self.random.randint(1, chunk.drafts) + 1):
-                self.memory[self.slot(chunk, chunk.input.end - back)] = None
-                samples.pop()
+            failed = self.random.randint(1, chunk.drafts)
+            for slot, value in self.writes(chunk):
+                self.memory[slot] = None if value in expected[-failed:] else value
+            del samples[-failed:]
         return ChunkResult(tuple(samples))
 
     def receive(self, progress):

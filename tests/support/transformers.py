@@ -16,11 +16,11 @@ def reference_logprobs(model, ids):
         return model.eval()(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()
 
 
-def mean_difference(model, ids, reference, adapter=None, **settings):
+def mean_difference(model, ids, reference, adapter=None, where=True, **settings):
     """The mean |logprob difference| of the given tokens."""
     with LLM(model, **settings) as llm:
         (output,) = llm.generate(
             ids, SamplingParams(max_tokens=0, prompt_logprobs=0), lora_request=adapter
         )
     ours = [entry[i].logprob for i, entry in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
-    return np.abs(ours - reference[np.arange(len(ours)), ids[1:]]).mean()
+    return np.abs(ours - reference[np.arange(len(ours)), ids[1:]]).mean(where=where)

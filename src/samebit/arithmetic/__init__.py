@@ -5,6 +5,7 @@ it. It shares no code with the engine, and uses only operations that IEEE 754 de
 released definition never changes: a new one gets a new name.
 """
 
+from samebit.arithmetic.experts import mixture
 from samebit.arithmetic.int8 import embed_int8, linear_int8
 from samebit.arithmetic.int16 import embed_int16, linear_int16
 from samebit.arithmetic.integers import embed_integers, linear_int4, linear_integers
@@ -16,7 +17,8 @@ from samebit.arithmetic.layers import (
     linear_quantized,
     rope,
 )
-from samebit.arithmetic.rowwise import elementwise, norm
+from samebit.arithmetic.recurrence import gated_delta
+from samebit.arithmetic.rowwise import elementwise, norm, scale
 from samebit.arithmetic.sampler import draw, logprobs, processed_logprobs
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
     "embed_int8",
     "embed_int16",
     "embed_integers",
+    "gated_delta",
     "linear",
     "linear_adapted",
     "linear_fp8",
@@ -35,7 +38,9 @@ __all__ = [
     "linear_integers",
     "linear_quantized",
     "logprobs",
+    "mixture",
     "norm",
     "processed_logprobs",
     "rope",
+    "scale",
 ]

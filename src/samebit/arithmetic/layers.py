@@ -60,11 +60,12 @@ def rotations(start: int, count: int, turns: Sequence[float], magnitude: float) 
 def rope(x: Floats, start: int, turns: Sequence[float], magnitude: float) -> Floats:
     """Rotates [rows, heads, head_dim], whose first row is at position `start`.
 
-    `turns` holds the turns per position of each pair of channels (i, i + head_dim / 2).
+    `turns` holds the turns per position of each pair of channels (i, i + len(turns)). Any further
+    channels stay as they are.
     """
     cos, sin = rotations(start, len(x), turns, magnitude)[:, :, None]
-    a, b = np.split(x, 2, axis=-1)
-    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+    a, b, rest = np.split(x, [len(turns), 2 * len(turns)], axis=-1)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
 
 def quantize_kv(x: Floats, kv_format: str, *, is_key: bool) -> tuple[Floats, Floats]:
@@ -95,16 +96,18 @@ def attention(
     window: int | None = None,
     kv_format: str = "float16",
     key_bias: tuple[Floats, Sequence[float], float] | None = None,
+    scale: float | None = None,
+    sinks: Floats | None = None,
 ) -> Floats:
     """Causal attention over one sequence. The arrays are [positions, heads, head_dim].
 
     `key_bias` holds the [heads, head_dim] bias that was added to the keys before RoPE, and RoPE's
     turns and magnitude. The FP8 cache stores the keys without the bias, and its contribution is
-    added to the scores in float32.
+    added to the scores in float32. A head's sink is one more score, which has no value.
     """
     length, heads, head_dim = queries.shape
     group = heads // keys.shape[1]
-    scaled = f32(queries * (f32(1) / np.sqrt(f32(head_dim))))
+    scaled = f32(queries * (f32(1) / np.sqrt(f32(head_dim)) if scale is None else f32(scale)))
     if key_bias := key_bias if kv_format == "fp8" else None:
         keys = keys - rope(np.broadcast_to(key_bias[0], keys.shape), 0, *key_bias[1:])
     out = np.empty_like(queries)
@@ -121,10 +124,12 @@ def attention(
             begin, end = max(0, position + 1 - (window or length)), position + 1
             visible = scores[:, begin:end]
             weights = np.zeros_like(scores)
-            weights[:, begin:end] = exp(visible - visible.max(axis=-1, keepdims=True))
+            sink = f32(-np.inf) if sinks is None else sinks[members]
+            peak = np.maximum(visible.max(axis=-1), sink)
+            weights[:, begin:end] = exp(visible - peak[:, None])
             total = np.zeros((group, head_dim), np.float32)
             for start in range(0, end, SEGMENT):  # segments lie at absolute positions
                 part = slice(max(begin, start), min(end, start + SEGMENT))
                 total += chain(weights[:, part] * value_scales[part], value_numbers[part])
-            out[position, members] = total / lane_sum(weights)[:, None]
+            out[position, members] = total / (lane_sum(weights) + exp(sink - peak))[:, None]
     return out

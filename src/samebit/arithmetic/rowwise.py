@@ -1,18 +1,54 @@
 """Specifies the elementwise ops and the norms. A function's name is its op's `kind`."""
 
+import math
+
 import numpy as np
 
-from samebit.arithmetic.numbers import Floats, exp, f32, lane_sum
+from samebit.arithmetic.numbers import Floats, exp, f32, fma, lane_sum
+
+
+def sigmoid(x: Floats) -> Floats:
+    decay = exp(-np.abs(x))
+    return f32(np.where(x < 0, decay, f32(1)) / (f32(1) + decay))
 
 
 def add(a: Floats, b: Floats) -> Floats:
     return a + b
 
 
+def multiply(a: Floats, b: Floats) -> Floats:
+    return a * b
+
+
+def sigmoid_gate(gate: Floats, x: Floats) -> Floats:
+    return f32(sigmoid(gate) * x)
+
+
 def swiglu(gate: Floats, up: Floats) -> Floats:
-    decay = exp(-np.abs(gate))
-    sigmoid = np.where(gate < 0, decay, f32(1)) / (f32(1) + decay)
-    return f32(gate * sigmoid * up)
+    return f32(gate * sigmoid(gate) * up)
+
+
+def geglu(gate: Floats, up: Floats) -> Floats:
+    """GELU in its tanh form, with (1 + tanh(x)) / 2 = sigmoid(2 * x)."""
+    factor = 2 * math.sqrt(2 / math.pi)
+    return f32(gate * sigmoid(gate * fma(gate * gate, factor * 0.044715, factor)) * up)
+
+
+def clamped_swiglu(gate: Floats, up: Floats) -> Floats:
+    """gpt-oss's activation."""
+    gate = np.minimum(gate, f32(7))
+    return f32(gate * sigmoid(gate * f32(1.702)) * (np.clip(up, f32(-7), f32(7)) + f32(1)))
+
+
+def scale(x: Floats, factor: float) -> Floats:
+    return f32(x * f32(factor))
+
+
+def soft_cap(x: Floats, cap: float) -> Floats:
+    """cap * tanh(x / cap)."""
+    decay = exp(-np.abs(x) * (f32(2) / f32(cap)))
+    size = (f32(1) - decay) / (f32(1) + decay) * f32(cap)
+    return fma(x, 0, np.where(x < 0, f32(0) - size, size))
 
 
 def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:
@@ -22,7 +58,10 @@ def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:
     return f32(groups * inverse[:, None] * weight).reshape(x.shape)
 
 
-ELEMENTWISE = {function.__name__: function for function in (add, swiglu)}
+ELEMENTWISE = {
+    function.__name__: function
+    for function in (add, multiply, sigmoid_gate, swiglu, geglu, clamped_swiglu)
+}
 NORMS = {function.__name__: function for function in (rms_norm,)}
 
 

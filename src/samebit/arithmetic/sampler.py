@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from samebit.arithmetic.numbers import Floats, exp, f32, lane_sum, log, log_ratio
+from samebit.arithmetic.rowwise import soft_cap
 
 LARGEST = np.finfo(np.float32).max
 WORD = 2**32
 PROCESSED_FLOOR = np.float32(-9999)
 
 
-def logprobs(logits: Floats) -> Floats:
+def logprobs(logits: Floats, cap: float | None = None) -> Floats:
+    logits = logits if cap is None else soft_cap(logits, cap)
     shifted = logits - (logits.max() + f32(0))  # adding zero turns -0 into 0
     return f32(np.maximum(shifted - f32(log(float(lane_sum(exp(shifted))))), -LARGEST))
 

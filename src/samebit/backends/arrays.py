@@ -14,28 +14,33 @@ from numpy.typing import NDArray
 
 from samebit.backends.base import (
     Adapter,
+    AttentionSpec,
     Backend,
+    DeltaRule,
     Elementwise,
     Floats,
     Forward,
     KeyBias,
     KVFormat,
-    KVShape,
     Linear,
     LowRankUpdate,
     Matrix,
     Norm,
+    Ops,
+    RecurrentSpec,
     Rotary,
+    Routing,
     Tensor,
     WeightType,
 )
 from samebit.backends.integers import INT4, INT16, INT16_FROM_BFLOAT16, IntegerFormat, Integers
 from samebit.sampling import SamplerInput, SamplerOutput
-from samebit.step import Chunk, LogitsRequest, ModelInput
+from samebit.step import Chunk, LogitsRequest, ModelInput, StateSlots, StateWrite
 
 # NumPy has neither bfloat16 nor FP8, so uint16 and uint8 hold their bit patterns.
 _WEIGHT_TYPES: dict[str, WeightType] = {"H": "bfloat16", "e": "float16", "f": "float32", "B": "fp8"}
 _BLOCK_SIZE = 16
+_NO_STATES = StateSlots()
 
 
 def numbers(*shape: int, scale: int = 1) -> Floats:
@@ -125,14 +130,17 @@ class ArrayOps:
         return self._product(x, Linear(update.base), self._backend.adapter([update]))
 
     def elementwise(self, kind: Elementwise, a: Floats, b: Floats) -> Floats:
-        return self._like_first(lambda ops, a, b: ops.elementwise(kind, a, b), a, b)
+        return self._like_first(lambda ops, b, a: ops.elementwise(kind, a, b), b, a)
+
+    def scale(self, x: Floats, factor: float) -> Floats:
+        return self._like_first(lambda ops, x: ops.scale(x, factor), x)
 
     def norm(self, kind: Norm, x: Floats, weight: Floats, epsilon: float) -> Floats:
         return self._like_first(lambda ops, x: ops.norm(kind, x, weight, epsilon), x)
 
     def rope(self, x: Floats, start: int, turns: Sequence[float], magnitude: float) -> Floats:
-        rotary = Rotary(tuple(turns), magnitude)
-        return self._like_first(lambda ops, x: ops.rope(x, rotary), x, start=start)
+        rotary, head_dim = Rotary(tuple(turns), magnitude), x.shape[-1]
+        return self._like_first(lambda ops, x: ops.rope(x, rotary, head_dim), x, start=start)
 
     def attention(
         self,
@@ -142,11 +150,14 @@ class ArrayOps:
         window: int | None = None,
         kv_format: KVFormat = "float16",
         key_bias: tuple[Floats, Sequence[float], float] | None = None,
+        scale: float | None = None,
+        sinks: Floats | None = None,
     ) -> Floats:
-        cache = self._backend.kv_layer(KVShape(*keys.shape[1:]), kv_format, len(keys) + _BLOCK_SIZE)
+        spec = AttentionSpec(queries.shape[1], keys.shape[1], keys.shape[2], window, scale)
+        cache = self._backend.kv_layer(spec.kv_shape, kv_format, len(keys) + _BLOCK_SIZE)
         bias = key_bias and KeyBias(key_bias[0].reshape(-1), Rotary((*key_bias[1],), key_bias[2]))
         forward = self._run(
-            lambda ops, *qkv: ops.attention(*qkv, cache, window, bias), queries, keys, values
+            lambda ops, *qkv: ops.attention(*qkv, cache, spec, bias, sinks), queries, keys, values
         )
         out = forward.output(rows := range(len(keys)))
         # Run the last rows again, at other offsets in their tiles and on the decode paths.
@@ -156,8 +167,57 @@ class ArrayOps:
                 out[some] = np.nan  # at most one of the two is right
         return out.reshape(queries.shape)
 
-    def logprobs(self, logits: Floats) -> Floats:
-        return self._all_logprobs(logits, 0)
+    def gated_delta(
+        self,
+        mixed: Floats,
+        steps: Floats,
+        strengths: Floats,
+        filters: Floats,
+        rates: Floats,
+        step_biases: Floats,
+        key_heads: int,
+        key_dim: int,
+    ) -> Floats:
+        """Runs the rows as one chunk, and then the last few again, each from a state before it."""
+        length, heads = steps.shape
+        value_dim = (mixed.shape[1] - 2 * key_heads * key_dim) // heads
+        spec = RecurrentSpec(key_heads, heads, key_dim, value_dim, len(filters))
+        rule, rows = DeltaRule(spec, filters, rates, step_biases), range(length)
+        writes = [StateWrite(row + 1, slot) for slot, row in enumerate(rows[-4:])]
+        state = self._backend.state_layer(spec, len(writes) + 1)
+        forward = self._run(
+            lambda ops, *given: ops.gated_delta(*given, state, rule),
+            *(mixed, steps, strengths),
+            states=StateSlots(None, tuple(writes)),
+        )
+        out = forward.output(rows)
+        for start, slot in writes[:-1]:
+            states = StateSlots(slot, (StateWrite(length, len(writes)),))
+            forward.run([_chunk(ModelInput(start, (*rows[start:],)), states)], _BLOCK_SIZE, {})
+            if forward.output(range(length - start)).tobytes() != out[start:].tobytes():
+                out[start:] = np.nan
+        return out
+
+    def mixture(
+        self,
+        x: Floats,
+        logits: Floats,
+        matrices: Sequence[Any],
+        chosen: int,
+        renormalizes: bool = True,
+        scales: Floats | None = None,
+    ) -> Floats:
+        """`matrices` are arrays, or else matrices of the back end."""
+        experts = [Linear(self.matrix(m) if isinstance(m, np.ndarray) else m) for m in matrices]
+
+        def op(ops: Ops, x: Tensor, logits: Tensor) -> Tensor:
+            routes = ops.route(logits, Routing(chosen, renormalizes, scales))
+            return ops.combine(ops.expert_linear(x, routes, experts)[0], routes)
+
+        return self._run(op, x, logits).output(range(len(x)))
+
+    def logprobs(self, logits: Floats, cap: float | None = None) -> Floats:
+        return self._all_logprobs(logits, 0, cap)
 
     def processed_logprobs(self, logits: Floats, **settings: Any) -> Floats:
         return self._all_logprobs(logits, SamplerInput(**settings, processed_logprobs=True))
@@ -168,11 +228,11 @@ class ArrayOps:
         return sample.token_id
 
     def sample(
-        self, logits: Floats, requests: Sequence[LogitsRequest]
+        self, logits: Floats, requests: Sequence[LogitsRequest], cap: float | None = None
     ) -> Sequence[SamplerOutput | None]:
         """Answers each of `requests` from the same row of logits."""
         one = np.ones((1, 1), np.float32)
-        return self._run(lambda ops, x: x, one).sample(self.matrix(logits), requests)
+        return self._run(lambda ops, x: x, one).sample(self.matrix(logits), requests, cap=cap)
 
     def _int16(self, weight: Floats) -> Matrix:
         is_bfloat16 = not (weight.view(np.uint32) & 0xFFFF).any()
@@ -182,8 +242,10 @@ class ArrayOps:
         rows = np.zeros((table.outputs, table.inputs), np.float32)
         return self._like_first(lambda ops, _: ops.embed(table), rows)
 
-    def _all_logprobs(self, logits: Floats, token: int | SamplerInput) -> Floats:
-        (sample,) = self.sample(logits, [LogitsRequest(0, token, len(logits))])
+    def _all_logprobs(
+        self, logits: Floats, token: int | SamplerInput, cap: float | None = None
+    ) -> Floats:
+        (sample,) = self.sample(logits, [LogitsRequest(0, token, len(logits))], cap)
         assert sample is not None
         return np.array([logprob for _, logprob in sorted(sample.top)], np.float32)
 
@@ -197,15 +259,20 @@ class ArrayOps:
         return out.reshape(inputs[0].shape)
 
     def _run(
-        self, op: Callable[..., Tensor], *inputs: Floats, start: int = 0, adapter: Adapter = None
+        self,
+        op: Callable[..., Tensor],
+        *inputs: Floats,
+        start: int = 0,
+        adapter: Adapter = None,
+        states: StateSlots = _NO_STATES,
     ) -> Forward:
         """Runs `op`, feeding it each input as an embedding table whose rows are read in order."""
         rows, tables = len(inputs[0]), [self.matrix(x) for x in inputs]
         forward = self._backend.compile(lambda ops: op(ops, *map(ops.embed, tables)), rows)
         given = ModelInput(start, tuple(range(rows)), adapter=adapter and "only")
-        forward.run([_chunk(given)], _BLOCK_SIZE, {"only": adapter})
+        forward.run([_chunk(given, states)], _BLOCK_SIZE, {"only": adapter})
         return forward
 
 
-def _chunk(given: ModelInput) -> Chunk:
-    return Chunk(0, given, tuple(range(given.end // _BLOCK_SIZE + 1)), ())
+def _chunk(given: ModelInput, states: StateSlots = _NO_STATES) -> Chunk:
+    return Chunk(0, given, tuple(range(given.end // _BLOCK_SIZE + 1)), (), states=states)

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 from samebit.backends.integers import FloatType, IntegerFormat
 from samebit.sampling import SamplerOutput
 from samebit.step import Chunk, LogitsRequest
+from samebit.step import KVFormat as KVFormat
 
 WeightType: TypeAlias = FloatType | Literal["fp8", "int8"] | IntegerFormat
-KVFormat: TypeAlias = Literal["float16", "fp8"]
 # Each value names a function in arithmetic/rowwise.py and a kernel in csrc/kernels/rowwise.h.
-Elementwise: TypeAlias = Literal["add", "swiglu"]
+Elementwise: TypeAlias = Literal[
+    "add", "multiply", "sigmoid_gate", "swiglu", "geglu", "clamped_swiglu"
+]
 Norm: TypeAlias = Literal["rms_norm"]
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -54,7 +56,7 @@ class Matrix(Protocol):
         """For an `IntegerFormat`: copies in whole rows, given as `Integers.flat()`."""
 
     def order_inputs(self, order: NDArray[np.int32], /) -> None:
-        """For an `IntegerFormat`: makes products use x[:, order] in place of x (act-order)."""
+        """Makes products use x[:, order] in place of x, as for act-order."""
 
     def fill_quantized(self, first_output: int, rows: Floats, /) -> None:
         """For int4, int8, int16 or per-row FP8: quantizes and stores whole, finite rows."""
@@ -63,8 +65,8 @@ class Matrix(Protocol):
         """Marks the matrix as filled and permanent, so that the back end may repack or move it."""
 
 
-class KVLayer(Protocol):
-    """One layer's KV cache. A saved block may be restored into any other block."""
+class CacheLayer(Protocol):
+    """One layer's KV cache or recurrent states. A saved block may be restored into any other."""
 
     def save(self, first_slot: int, out: NDArray[np.uint8], /) -> None: ...
 
@@ -135,6 +137,52 @@ class KVShape(NamedTuple):
     head_dim: int
 
 
+class AttentionSpec(NamedTuple):
+    """One attention layer's heads and sliding window, which determine its KV cache."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: int | None = None
+    scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
+
+    @property
+    def kv_shape(self) -> KVShape:
+        return KVShape(self.num_kv_heads, self.head_dim)
+
+
+class RecurrentSpec(NamedTuple):
+    """One gated delta layer's heads, which determine its state."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # the width of its convolution
+
+
+CacheSpec: TypeAlias = AttentionSpec | RecurrentSpec
+
+
+class DeltaRule(NamedTuple):
+    """The weights of a gated delta layer that are not matrices."""
+
+    spec: RecurrentSpec
+    filters: Floats  # [taps, channels]
+    # A head's memory decays by exp(-rate * softplus(step + step_bias)) at each position.
+    rates: Floats
+    step_biases: Floats
+    heads: range | None = None  # the value heads to compute, if not all
+
+
+class Routing(NamedTuple):
+    """How a router's logits become experts and their weights."""
+
+    chosen: int
+    renormalizes: bool = True  # the softmax is over the chosen experts, and not over all
+    scales: Floats | None = None  # a factor on each expert's weight
+
+
 class Collective(NamedTuple):
     """A tensor-parallel collective, such as an all-gather, that a forward pass calls back into."""
 
@@ -145,8 +193,8 @@ class Collective(NamedTuple):
 class Ops(Protocol):
     """The ops that a model's forward pass calls. `samebit.arithmetic` defines their CPU results."""
 
-    def embed(self, table: Matrix) -> Tensor:
-        """Looks up the batch's tokens in `table`, or uses prompt embeddings where given."""
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        """Looks up the batch's tokens and scales them, or uses prompt embeddings as given."""
 
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
         """Returns one output per layer. Layers with the same input are faster in one call."""
@@ -154,25 +202,51 @@ class Ops(Protocol):
     def norm(self, kind: Norm, x: Tensor, weight: Floats, epsilon: float) -> Tensor:
         """Normalizes each run of len(weight) channels: the whole row, or each head."""
 
-    def elementwise(self, kind: Elementwise, a: Tensor, b: Tensor) -> Tensor: ...
+    def elementwise(self, kind: Elementwise, a: Tensor, b: Tensor) -> Tensor:
+        """An `a` of one channel stands for that value in every channel."""
 
-    def rope(self, x: Tensor, rotary: Rotary) -> Tensor:
-        """Rotates each head by its row's position."""
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
+    def columns(self, x: Tensor, taken: range, period: int) -> Tensor:
+        """Takes the same channels out of each run of `period` channels."""
+
+    def rope(self, x: Tensor, rotary: Rotary, head_dim: int) -> Tensor:
+        """Rotates each head's first channels, as many as `rotary` has, by its row's position."""
 
     def attention(
         self,
         queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        cache: KVLayer,
-        window: int | None,
-        key_bias: KeyBias | None,
+        keys: Tensor | None,
+        values: Tensor | None,
+        cache: CacheLayer,
+        spec: AttentionSpec,
+        key_bias: KeyBias | None = None,
+        sinks: Floats | None = None,
     ) -> Tensor:
         """Writes the keys and values to the cache, then attends to what the cache holds.
 
-        An FP8 cache stores the keys without `key_bias`, because a large bias would use up all of
-        FP8's precision.
+        Without keys and values, it shares the cache of an earlier layer. An FP8 cache stores the
+        keys without `key_bias`, because a large bias would use up all of FP8's precision.
         """
+
+    def gated_delta(
+        self, mixed: Tensor, steps: Tensor, strengths: Tensor, state: CacheLayer, rule: DeltaRule
+    ) -> Tensor:
+        """Convolves `mixed` (the queries, keys and values), and runs the recurrence over it."""
+
+    def route(self, logits: Tensor, routing: Routing) -> Tensor:
+        """Chooses each row's experts. Only the next two ops can read the result."""
+
+    def expert_linear(
+        self, x: Tensor, routes: Tensor, *layers: Sequence[Linear]
+    ) -> Sequence[Tensor]:
+        """Like `linear`, with one `Linear` for each expert, of which only the chosen are read.
+
+        A row of an output has the result of each of its experts in turn, and so may a row of `x`.
+        """
+
+    def combine(self, x: Tensor, routes: Tensor) -> Tensor:
+        """Adds up the results of each row's experts, times their weights."""
 
     def collective(self, x: Tensor, collective: Collective) -> Tensor: ...
 
@@ -186,12 +260,17 @@ class Forward(Protocol):
         """Runs the batch. Returns the rows whose keys or values were not finite."""
 
     def sample(
-        self, head: Matrix, requests: Sequence[LogitsRequest], join: Collective | None = None
+        self,
+        head: Matrix,
+        requests: Sequence[LogitsRequest],
+        join: Collective | None = None,
+        cap: float | None = None,
     ) -> Sequence[SamplerOutput | None]:
         """Computes logits with `head`, then samples or scores a token for each request.
 
         Rows are numbered across the whole batch. A row whose logits are not finite gives None. If
-        `head` is one rank's shard, `join` gathers the full logits.
+        `head` is one rank's shard, `join` gathers the full logits. With a `cap`, a logit becomes
+        cap * tanh(logit / cap).
         """
 
     def output(self, rows: Sequence[int]) -> Floats:
@@ -222,6 +301,10 @@ class Backend(MatrixMaker, Protocol):
     def torch_device(self) -> Any:
         """The device of the tensors that a `Collective` receives, or None for NumPy arrays."""
 
+    @property
+    def frees_windows(self) -> bool:
+        """Whether windowed layers read a chunk's `window`, and so need no earlier blocks."""
+
     def memory(self, sharers: int) -> Memory:
         """Returns the memory for weights and KV cache, if `sharers` processes share it."""
 
@@ -232,7 +315,12 @@ class Backend(MatrixMaker, Protocol):
     def kv_slot_bytes(self, shape: KVShape, kv_format: KVFormat) -> int:
         """Returns the bytes that one token takes in one layer's KV cache."""
 
-    def kv_layer(self, shape: KVShape, kv_format: KVFormat, slots: int) -> KVLayer: ...
+    def kv_layer(self, shape: KVShape, kv_format: KVFormat, slots: int) -> CacheLayer: ...
+
+    def state_bytes(self, spec: RecurrentSpec) -> int:
+        """Returns the bytes of one sequence's state in one recurrent layer."""
+
+    def state_layer(self, spec: RecurrentSpec, slots: int) -> CacheLayer: ...
 
     def compile(
         self, forward: Callable[[Ops], Tensor], max_rows: int, *, requested_rows_only: bool = False
@@ -240,5 +328,5 @@ class Backend(MatrixMaker, Protocol):
         """Compiles `forward`, which may be called only once and so must not depend on the batch.
 
         With `requested_rows_only`, only the rows named in the chunks' `logits_requests` have an
-        output, and `forward` must contain an attention op.
+        output, and `forward` must contain an attention or a recurrence.
         """

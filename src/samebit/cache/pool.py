@@ -37,6 +37,9 @@ class BlockPool:
         """The number of blocks that sequences hold."""
         return len(self._ref_counts)
 
+    def find(self, key: BlockKey) -> int | None:
+        return self._block_of.get(key)
+
     def lookup(self, keys: Iterable[BlockKey]) -> list[int]:
         """Returns the blocks of the longest published prefix of `keys`. Changes nothing."""
         blocks = []

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from samebit.cache.keys import BlockKey
 from samebit.cache.pool import BlockPool
-from samebit.step import Transfer
+from samebit.step import CacheKind, Transfer
 
 
 class SwapTier:
@@ -14,7 +14,8 @@ class SwapTier:
     page is published only after it has been written, and stays published after it has been read.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, kind: CacheKind) -> None:
+        self._kind = kind
         self.pages = BlockPool(capacity)
         self._spills: dict[Transfer, BlockKey] = {}
 
@@ -28,10 +29,11 @@ class SwapTier:
         if found := self.pages.lookup([key]):
             self.pages.release(self.pages.acquire(found, 0))  # now the most recently used
         elif self.pages.fits((), 1):
-            self._spills[Transfer(block, *self.pages.acquire((), 1))] = key
+            self._spills[Transfer(block, self.pages.acquire((), 1)[0], self._kind)] = key
 
-    def commit_spills(self, lost_pages: Collection[int]) -> None:
-        """Publishes the pages of `spills` that were written, and frees those in `lost_pages`."""
-        for (_, page), key in self._spills.items():
-            self.pages.release([page if page in lost_pages else self.pages.publish(page, key)])
+    def commit_spills(self, failed: Collection[Transfer]) -> None:
+        """Publishes the pages of `spills` that were written, and frees those that `failed`."""
+        for spill, key in self._spills.items():
+            page = spill.page if spill in failed else self.pages.publish(spill.page, key)
+            self.pages.release([page])
         self._spills.clear()

@@ -36,8 +36,8 @@ class HostGatherer:
 
     def gather(self, parts: Sequence[range], own: Floats, whole: Floats) -> None:
         own, whole = np.asarray(own), np.asarray(whole)
-        if len(self._buffer) < whole.size:
-            self._buffer = np.empty(whole.size, np.float32)
+        if len(self._buffer) < (size := len(own) * sum(map(len, parts))):
+            self._buffer = np.empty(size, np.float32)
         rank, count, buffer, rows = self._rank, self._count, self._buffer, len(own)
         order = [*parts[rank:], *parts[:rank]]
         edges = [0, *accumulate(rows * len(part) for part in order)]

@@ -1,6 +1,6 @@
 """The code that runs in each tensor-parallel rank's process."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -16,8 +16,8 @@ from samebit.engine.startup.worker import LoadResult, LocalWorker, MemoryRequire
 from samebit.loading.adapter_data import AdapterData
 from samebit.loading.model_config import ModelSettings
 from samebit.loading.sharding import ShardPlan
-from samebit.runner.runner import FailedTransfers, MemoryPlan
-from samebit.step import StepPlan, StepResult
+from samebit.runner.runner import FailedTransfers
+from samebit.step import CacheKind, MemoryPlan, StepPlan, StepResult
 
 # How long a rank waits for the others in a step of up to this many rows.
 _GATHER_TIMEOUT, _GATHER_TIMEOUT_ROWS = timedelta(seconds=30), 512
@@ -49,7 +49,9 @@ class Rank:
         from samebit.cluster.rendezvous import Rendezvous
 
         torch.set_num_threads(1)
-        shard_plan = ShardPlan(settings.config, self._number, args.tensor_parallel_size)
+        self._shard_plan = shard_plan = ShardPlan(
+            settings.config, self._number, args.tensor_parallel_size
+        )
         self._backend = backend = open_backend(args, settings.config, self._number)
         self._worker = LocalWorker(
             args, settings, backend, backend.memory(self._assignment.sharers), shard_plan
@@ -66,7 +68,7 @@ class Rank:
 
         timeout = _GATHER_TIMEOUT * max(1, plan.max_rows / _GATHER_TIMEOUT_ROWS)
         gatherer = self._rendezvous.connect(address, timeout, self._backend.torch_device)
-        compiler = partial(ShardedForward, self._backend, gatherer)
+        compiler = partial(ShardedForward, self._backend, gatherer, self._shard_plan)
         self._adapters: dict[str, Adapter] = {}
         loaded, self._runner = self._worker.load(plan, compiler)
         return loaded
@@ -78,7 +80,7 @@ class Rank:
             self._adapters[data.digest] = self._worker.prepare(data)
         self._runner.adapters.update(self._adapters)
 
-    def discard(self, blocks: Sequence[range]) -> None:
+    def discard(self, blocks: Mapping[CacheKind, Sequence[range]]) -> None:
         self._runner.discard(blocks)
 
     def transfer(self, plan: StepPlan) -> FailedTransfers:

@@ -1,6 +1,6 @@
 """Presents a model's tensor-parallel ranks to the engine as one worker and executor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol, Self
@@ -18,8 +18,8 @@ from samebit.loading.adapter_data import AdapterData
 from samebit.loading.model_config import ModelSettings
 from samebit.loading.sharding import ShardPlan
 from samebit.loading.sources import find_model
-from samebit.runner.runner import FailedTransfers, MemoryPlan
-from samebit.step import ChunkResult, StepPlan, StepResult
+from samebit.runner.runner import FailedTransfers
+from samebit.step import CacheKind, ChunkResult, MemoryPlan, StepPlan, StepResult
 from samebit.version import __version__
 
 
@@ -78,7 +78,7 @@ class RankGroup:
         chunks = zip(*(result.chunks for result in results), strict=True)
         return results[0]._replace(chunks=tuple(min(same, key=_worst_first) for same in chunks))
 
-    def discard(self, blocks: Sequence[range]) -> None:
+    def discard(self, blocks: Mapping[CacheKind, Sequence[range]]) -> None:
         self.ranks.call("discard", blocks)
 
     def check_health(self) -> None:

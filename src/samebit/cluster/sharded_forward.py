@@ -7,30 +7,33 @@ computes the same bits.
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from samebit.backends.base import (
     Adapter,
+    AttentionSpec,
     Backend,
+    CacheLayer,
     Collective,
+    DeltaRule,
     Elementwise,
     Floats,
     Forward,
     KeyBias,
-    KVLayer,
     Linear,
     Matrix,
     Norm,
     Ops,
     Rotary,
+    Routing,
     Tensor,
 )
 from samebit.cluster.all_gather import Gatherer
-from samebit.loading.sharding import ShardedMatrix, Split, split_evenly
+from samebit.loading.sharding import ShardedMatrix, ShardPlan, Split, split_evenly
+from samebit.models.base import Heads
 from samebit.sampling import SamplerOutput
 from samebit.step import Chunk, LogitsRequest
 
@@ -41,6 +44,16 @@ class _Columns:
 
     own: Tensor
     split: Split
+    runs: int = 1  # a row has this many runs that are split alike: one for each chosen expert
+    whole: Tensor = field(default=None, init=False)  # once it has been gathered
+
+
+@dataclass
+class _Routes:
+    """The experts of each row, which every rank knows."""
+
+    tensor: Tensor
+    chosen: int
 
 
 class ShardedForward:
@@ -50,13 +63,18 @@ class ShardedForward:
     """
 
     def __init__(
-        self, backend: Backend, gatherer: Gatherer, forward: Callable[[Ops], Tensor], max_rows: int
+        self,
+        backend: Backend,
+        gatherer: Gatherer,
+        plan: ShardPlan,
+        forward: Callable[[Ops], Tensor],
+        max_rows: int,
     ) -> None:
         self._gatherer = gatherer
         self._embedding = _ShardedEmbedding(gatherer, max_rows)
 
         def split(ops: Ops) -> Tensor:
-            split_ops = _ShardedOps(ops, gatherer, self._embedding)
+            split_ops = _ShardedOps(ops, gatherer, plan, self._embedding)
             return split_ops.whole(forward(split_ops))
 
         self._inner: Forward = backend.compile(split, max_rows, requested_rows_only=True)
@@ -67,10 +85,14 @@ class ShardedForward:
         return self._inner.run(self._embedding.with_local_ids(chunks), block_size, adapters)
 
     def sample(
-        self, head: Matrix, queries: Sequence[LogitsRequest], join: Collective | None = None
+        self,
+        head: Matrix,
+        queries: Sequence[LogitsRequest],
+        join: Collective | None = None,
+        cap: float | None = None,
     ) -> Sequence[SamplerOutput | None]:
         assert isinstance(head, ShardedMatrix) and join is None
-        return self._inner.sample(head.own, queries, _all_gather(self._gatherer, head.split))
+        return self._inner.sample(head.own, queries, _all_gather(self._gatherer, head.split), cap)
 
     def output(self, rows: Sequence[int]) -> Floats:
         return self._inner.output(rows)
@@ -113,61 +135,126 @@ class _ShardedEmbedding:
 class _ShardedOps:
     """The `Ops` that a model sees on a rank. They gather only where an op needs whole rows."""
 
-    def __init__(self, ops: Ops, gatherer: Gatherer, embedding: _ShardedEmbedding) -> None:
-        self._ops, self._gatherer, self._embedding = ops, gatherer, embedding
+    def __init__(
+        self, ops: Ops, gatherer: Gatherer, plan: ShardPlan, embedding: _ShardedEmbedding
+    ) -> None:
+        self._ops, self._gatherer, self._plan, self._embedding = ops, gatherer, plan, embedding
 
     def whole(self, x: Tensor) -> Tensor:
         if not isinstance(x, _Columns):
             return x
-        return self._ops.collective(x.own, _all_gather(self._gatherer, x.split))
+        if x.whole is None and len(set(x.split.parts)) == 1:
+            x.whole = x.own
+        elif x.whole is None:
+            x.whole = self._ops.collective(x.own, _all_gather(self._gatherer, x.split, x.runs))
+        return x.whole
 
-    def embed(self, table: Matrix) -> Tensor:
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         assert isinstance(table, ShardedMatrix)
         self._embedding.split = table.split
         select_rows = Collective(table.inputs, self._embedding.select_rows)
-        return self._ops.collective(self._ops.embed(table.own), select_rows)
+        return self._ops.collective(self._ops.embed(table.own, scale), select_rows)
 
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
-        own, splits = [], []
-        for weight, bias in layers:
-            assert isinstance(weight, ShardedMatrix)
-            own.append(Linear(weight.own, None if bias is None else _own(bias, weight.split)))
-            splits.append(weight.split)
-        return list(map(_Columns, self._ops.linear(self.whole(x), *own), splits))
+        outputs = self._ops.linear(self.whole(x), *map(_own_linear, layers))
+        return list(map(_Columns, outputs, map(_split_of, layers)))
 
     def norm(self, kind: Norm, x: Tensor, weight: Floats, epsilon: float) -> Tensor:
-        if isinstance(x, _Columns) and all(len(part) % len(weight) == 0 for part in x.split.parts):
-            return replace(x, own=self._ops.norm(kind, x.own, weight, epsilon))
-        return self._ops.norm(kind, self.whole(x), weight, epsilon)
+        return self._by_run(x, len(weight), lambda x: self._ops.norm(kind, x, weight, epsilon))
 
     def elementwise(self, kind: Elementwise, a: Tensor, b: Tensor) -> Tensor:
         if isinstance(a, _Columns) and isinstance(b, _Columns) and a.split == b.split:
             return replace(a, own=self._ops.elementwise(kind, a.own, b.own))
         return self._ops.elementwise(kind, self.whole(a), self.whole(b))
 
-    def rope(self, x: _Columns, rotary: Rotary) -> Tensor:
-        return replace(x, own=self._ops.rope(x.own, rotary))
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._by_run(x, 1, lambda x: self._ops.scale(x, factor))
+
+    def columns(self, x: Tensor, taken: range, period: int) -> Tensor:
+        out = self._by_run(x, period, lambda x: self._ops.columns(x, taken, period))
+        if isinstance(out, _Columns):
+            out.split = out.split.scaled(len(taken), period)
+        return out
+
+    def rope(self, x: Tensor, rotary: Rotary, head_dim: int) -> Tensor:
+        return self._by_run(x, head_dim, lambda x: self._ops.rope(x, rotary, head_dim))
 
     def attention(
         self,
-        queries: _Columns,
-        keys: _Columns,
-        values: _Columns,
-        cache: KVLayer,
-        window: int | None,
-        key_bias: KeyBias | None,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        cache: CacheLayer,
+        spec: AttentionSpec,
+        key_bias: KeyBias | None = None,
+        sinks: Floats | None = None,
     ) -> Tensor:
-        bias = key_bias and key_bias._replace(values=_own(key_bias.values, keys.split))
-        own = self._ops.attention(queries.own, keys.own, values.own, cache, window, bias)
-        return replace(queries, own=own)
+        q = self._plan.split(spec.num_heads * spec.head_dim, Heads("query", spec))
+        kv = self._plan.split(spec.num_kv_heads * spec.head_dim, Heads("kv", spec))
+        keys, values = (None if x is None else self._shard(x, kv) for x in (keys, values))
+        bias = key_bias and key_bias._replace(values=_own(key_bias.values, kv))
+        sinks = None if sinks is None else _own(sinks, q.scaled(1, spec.head_dim))
+        own = self._ops.attention(self._shard(queries, q), keys, values, cache, spec, bias, sinks)
+        return _Columns(own, q)
+
+    def gated_delta(
+        self, mixed: Tensor, steps: Tensor, strengths: Tensor, state: CacheLayer, rule: DeltaRule
+    ) -> Tensor:
+        heads = self._plan.value_heads(rule.spec)
+        inputs = (self.whole(mixed), self.whole(steps), self.whole(strengths))
+        own = self._ops.gated_delta(*inputs, state, rule._replace(heads=heads.own))
+        return _Columns(own, heads.scaled(rule.spec.value_dim))
+
+    def route(self, logits: Tensor, routing: Routing) -> Tensor:
+        return _Routes(self._ops.route(self.whole(logits), routing), routing.chosen)
+
+    def expert_linear(
+        self, x: Tensor, routes: _Routes, *layers: Sequence[Linear]
+    ) -> Sequence[Tensor]:
+        own = ([*map(_own_linear, experts)] for experts in layers)
+        outputs = self._ops.expert_linear(self.whole(x), routes.tensor, *own)
+        return [
+            _Columns(output, _split_of(experts[0]), routes.chosen)
+            for output, experts in zip(outputs, layers, strict=True)
+        ]
+
+    def combine(self, x: _Columns, routes: _Routes) -> Tensor:
+        return _Columns(self._ops.combine(x.own, routes.tensor), x.split)
 
     def collective(self, x: Tensor, collective: Collective) -> Tensor:
         return self._ops.collective(self.whole(x), collective)
+
+    def _by_run(self, x: Tensor, run: int, op: Callable[[Tensor], Tensor]) -> Tensor:
+        """Applies an op that treats each run of so many channels alone."""
+        if isinstance(x, _Columns) and x.split.keeps_whole(run):
+            return replace(x, own=op(x.own))
+        return op(self.whole(x))
+
+    def _shard(self, x: Tensor, split: Split) -> Tensor:
+        if isinstance(x, _Columns) and x.split == split:
+            return x.own
+        return self._ops.columns(self.whole(x), split.own, split.width)
+
+
+def _split_of(layer: Linear) -> Split:
+    assert isinstance(layer.weight, ShardedMatrix)
+    return layer.weight.split
+
+
+def _own_linear(layer: Linear) -> Linear:
+    weight, bias = layer
+    assert isinstance(weight, ShardedMatrix)
+    return Linear(weight.own, None if bias is None else _own(bias, weight.split))
 
 
 def _own(vector: Floats, split: Split) -> Floats:
     return vector[split.own.start : split.own.stop]
 
 
-def _all_gather(gatherer: Gatherer, split: Split) -> Collective:
-    return Collective(split.width, partial(gatherer.gather, split.parts))
+def _all_gather(gatherer: Gatherer, split: Split, runs: int = 1) -> Collective:
+    def gather(own: Any, whole: Any) -> None:
+        gatherer.gather(
+            split.parts, own.reshape(len(own) * runs, -1), whole.reshape(-1, split.width)
+        )
+
+    return Collective(runs * split.width, gather)

@@ -178,7 +178,7 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.tables.forget()
-        self.runner.discard(self.scheduler.pool.vacant())
+        self.runner.discard(self.scheduler.tables.vacant())
         if self.speculator:
             self.speculator.drafter.reset_prefix_cache()
 
@@ -186,11 +186,9 @@ class Engine:
         return request in self._live
 
     def load(self) -> EngineLoad:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler = self.scheduler
         waiting = len(scheduler.waiting) + self.fair_queue.held
-        return EngineLoad(
-            len(scheduler.running), waiting, pool.held / pool.capacity, scheduler.counts
-        )
+        return EngineLoad(len(scheduler.running), waiting, scheduler.tables.usage, scheduler.counts)
 
     def check_health(self) -> None:
         self.runner.check_health()

@@ -28,6 +28,7 @@ class ModelInfo:
     processed_logprobs: bool
     vocab_size: int
     hidden_size: int
+    takes_embeddings: bool
     max_model_len: int
     is_limited_by_pool: bool  # the KV pool set `max_model_len`, so it depends on the machine
     eos_token_ids: frozenset[int]

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +33,13 @@ class StoredTensor:
     shape: tuple[int, ...]
     file: OpenFile
     offset: int
+    stored_name: str | None = field(default=None, kw_only=True)  # if it has been renamed
+    # The input that each column multiplies, if they are stored in another order.
+    input_order: tuple[int, ...] | None = field(default=None, kw_only=True)
+
+    @property
+    def spelling(self) -> str:
+        return self.stored_name or self.name
 
     @property
     def size_bytes(self) -> int:
@@ -52,14 +59,17 @@ class StoredTensor:
         The buffer is reused, so a slab is valid only until the next. The file is read and not
         mapped, so that loading never holds a second copy of the weights.
         """
-        rows, row_bytes, wanted = self.rows, self.row_bytes, wanted or range(self.rows)
-        step = max(1, SLAB_BYTES // row_bytes // 64) * 64
-        start = wanted.start - wanted.start % step
-        buffer = np.empty(min(step, rows) * row_bytes, np.uint8)
-        for first in range(start, wanted.stop, step):
-            slab = buffer[: min(step, rows - first) * row_bytes]
-            self.read_rows(first, slab)
-            yield first, slab
+        buffer = None
+        for own in self.slab_rows(wanted):
+            size = len(own) * self.row_bytes
+            buffer = np.empty(size, np.uint8) if buffer is None else buffer[:size]
+            self.read_rows(own.start, buffer)
+            yield own.start, buffer
+
+    def slab_rows(self, wanted: range | None) -> Iterator[range]:
+        wanted, step = wanted or range(self.rows), max(1, SLAB_BYTES // self.row_bytes // 64) * 64
+        for first in range(wanted.start - wanted.start % step, wanted.stop, step):
+            yield range(first, min(first + step, self.rows))
 
     def read_rows(self, first: int, rows: NDArray[np.uint8]) -> None:
         if not self.file.read_into(rows.data, self.offset + first * self.row_bytes):

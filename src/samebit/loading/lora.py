@@ -18,6 +18,7 @@ from samebit.loading.digests import whole_digest
 from samebit.loading.file_watch import FileWatch
 from samebit.loading.files import read_json
 from samebit.loading.model_config import validated
+from samebit.loading.names import text_tensors
 from samebit.loading.weights import WeightLoader, listed
 
 logger = logging.getLogger(__name__)
@@ -30,9 +31,10 @@ _INERT_KEYS = {
     *("layers_pattern", "runtime_config"),
 }
 _VOCABULARY_MODULE = re.compile(r"\.(lm_head|embed_tokens)\.")
+_EXPERT = re.compile(r"\.mlp\.(experts|gate|input_linear|output_linear)\.")
 _MERGE = (
-    "samebit adapts only the linear layers inside the decoder. Merge the adapter into the model "
-    "with PEFT's merge_and_unload(), and serve the result."
+    "samebit adapts only the dense linear layers inside the decoder. Merge the adapter into the "
+    "model with PEFT's merge_and_unload(), and serve the result."
 )
 
 Rank = Annotated[int, Field(strict=True, gt=0, le=2**20)]
@@ -64,7 +66,8 @@ class LoraConfig(BaseModel):
         if wanted == re.compile("all-linear") or (isinstance(wanted, list) and module in wanted):
             return True
         chosen = [layers] if isinstance(layers, int) else layers
-        return _matches(wanted, module) and (not chosen or int(module.split(".")[2]) in chosen)
+        layer = module.partition(".layers.")[2].partition(".")[0]
+        return _matches(wanted, module) and (not chosen or layer in map(str, chosen))
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         rank = _match_pattern(self.rank_pattern, module, self.r)
@@ -86,14 +89,19 @@ def _read_adapter(
     config = _read_config(folder)
     if not (folder / WEIGHTS_FILE).is_file():
         raise ModelError(f"{folder} has no {WEIGHTS_FILE}. Weights are read from safetensors only.")
-    tensors = {tensor.name: tensor for tensor in read_safetensors(folder / WEIGHTS_FILE)}
+    tensors = text_tensors(read_safetensors(folder / WEIGHTS_FILE), is_wrapped=True)
+    if routed := [tensor.spelling for name, tensor in tensors.items() if _EXPERT.search(name)]:
+        raise ModelError(f"It trains experts or their router ({listed(routed, 1)}). {_MERGE}")
+    # Patterns in the config spell modules as the adapter's tensors do, within any wrapper.
+    spelt = (tensor.spelling.removeprefix("base_model.model.") for tensor in tensors.values())
+    root = next((name.partition("layers.")[0] for name in spelt if ".layers." in name), "model.")
     if trained := [name for name in tensors if _VOCABULARY_MODULE.search(name)]:
         raise ModelError(f"It trains the head or the embeddings ({listed(trained, 1)}). {_MERGE}")
     loader = WeightLoader(tensors, matrices := PlainMatrices(), is_adapter=True)
     updates, scales = {}, {}
     for module, (outputs, inputs) in shapes.items():
-        if config.targets(module):
-            rank, scales[module] = config.rank_and_scale(module)
+        if config.targets(spelling := root + module.removeprefix("model.")):
+            rank, scales[module] = config.rank_and_scale(spelling)
             if max_rank is not None and rank > max_rank:
                 raise ModelError(f"The adapter has rank {rank}, above --max-lora-rank {max_rank}.")
             loader.matrix(f"base_model.model.{module}.lora_A.weight", rank, inputs)
@@ -119,7 +127,7 @@ def _read_config(folder: Path) -> LoraConfig:
         return is_set and key not in _INERT_KEYS
 
     given = read_json(folder / CONFIG_FILE)
-    for key in ("modules_to_save", "trainable_token_indices"):
+    for key in ("modules_to_save", "trainable_token_indices", "target_parameters"):
         if given.get(key):
             raise ModelError(f"It replaces weights, by {key}={brief(given[key])}. {_MERGE}")
     try:

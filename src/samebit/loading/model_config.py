@@ -16,6 +16,7 @@ from samebit.loading.generation_config import (
     read_generation_defaults,
 )
 from samebit.loading.quantization import Layout, parse_quantization
+from samebit.loading.wrappers import unwrapped
 from samebit.models.config import DecoderConfig
 from samebit.models.families import FAMILIES
 from samebit.models.rope import ROPE_KEYS, YarnRope, apply_overrides
@@ -32,6 +33,7 @@ INERT_KEYS = {
     *("attn_implementation", "cache_implementation", "output_attentions", "output_hidden_states"),
     *("return_dict", "id2label", "label2id", "tokenizer_class"),
     *("is_llama_config", "transformers.js_config", "unsloth_fixed"),
+    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
 }
 _MAX_LOGGED_KEYS = 64
 
@@ -68,7 +70,10 @@ def parse_settings(
     *,
     where: str = "config.json",
 ) -> ModelSettings:
-    known = _keys_of(_config_class(config | dict(overrides)))
+    config, overrides = unwrapped(config, overrides)
+    schema = _config_class(config | dict(overrides))
+    known, config = _keys_of(schema) | schema.aliases.keys(), schema.respelled(config)
+    known |= {"rope_local_base_freq"} if "local_rope_parameters" in known else set()
     unknown = without_inert_keys(overrides).keys() - known - config.keys()
     misplaced = [
         Problem(f"{brief(key)} belongs inside an object, such as rope_scaling, in --hf-overrides.")
@@ -108,7 +113,8 @@ def in_vocabulary(token_ids: Iterable[int | None], config: DecoderConfig) -> fro
 
 def parse_config(config: Mapping[str, Any], where: str = "config.json") -> DecoderConfig:
     """Validates the keys that the family reads. Any other is refused by the policy, or logged."""
-    schema, given = _config_class(config), without_inert_keys(config)
+    schema = _config_class(config)
+    given = schema.respelled(without_inert_keys(config))
     known, layers = _keys_of(schema), given.get("layer_types")
     if isinstance(layers, list) and all(kind == "full_attention" for kind in layers):
         given |= dict.fromkeys({"layer_types", "sliding_window"} - known)

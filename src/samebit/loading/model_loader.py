@@ -9,6 +9,7 @@ from samebit.loading.formats.base import WEIGHT_TYPES
 from samebit.loading.formats.online_quantization import OnlineQuantization
 from samebit.loading.gguf.source import GgufSource
 from samebit.loading.model_config import ModelSettings
+from samebit.loading.names import text_tensors
 from samebit.loading.quantization import check_kind
 from samebit.loading.sharding import ShardPlan
 from samebit.loading.sources import Source
@@ -33,14 +34,15 @@ def open_model(
     The weights are empty until the returned loader's `read` has run.
     """
     layout = settings.layout
-    check_kind(quantization, layout)
+    check_kind(quantization, layout, has_mxfp4=settings.config.model_type == "gpt_oss")
     if isinstance(source, GgufSource):
-        tensors = source.read_tensors(settings.config.head_dim)
+        tensors = source.read_tensors(settings.config)
     elif quantization == "gguf":
         raise ConfigError("--quantization gguf needs a GGUF file, or a repository and a tag.")
     else:
         source.fetch_weights()
-        tensors = read_checkpoint(source.folder)
+        stored = read_checkpoint(source.folder).values()
+        tensors = text_tensors(stored, is_wrapped=settings.config.wrapper is not None)
     weights = WeightLoader(
         tensors, backend, layout, quantize=_ONLINE.get(quantization), shard_plan=shard_plan
     )

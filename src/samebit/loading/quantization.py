@@ -28,7 +28,7 @@ UNUSED_SCALES = re.compile(r".*\.(input|output|k|v|kv|q|prob)_scale")
 # The values of --quantization, as vLLM spells them, that only name what a checkpoint is.
 STORED_KINDS = (
     *("compressed-tensors", "gptq", "gptq_marlin", "awq", "awq_marlin", "auto-round"),
-    *("modelopt", "fbgemm_fp8"),
+    *("modelopt", "fbgemm_fp8", "mxfp4"),
 )
 
 _COMMON_KEYS = {
@@ -119,7 +119,7 @@ def parse_quantization(config: Any) -> Layout | None:
         return None
     parsers: dict[str, Callable[[Mapping[str, Any]], Layout | None]]
     parsers = {"fp8": _fp8, "fbgemm_fp8": _fbgemm, "modelopt": _modelopt}
-    parsers |= {"compressed-tensors": _compressed_tensors, **PACKED_PARSERS}
+    parsers |= {"mxfp4": _mxfp4, "compressed-tensors": _compressed_tensors, **PACKED_PARSERS}
     try:
         assert isinstance(config, Mapping)
         config = config.get("quantization", config)  # as in ModelOpt's hf_quant_config.json
@@ -133,9 +133,9 @@ def parse_quantization(config: Any) -> Layout | None:
         raise ModelError(f"quantization_config is malformed: {brief(config, 200)}.") from error
 
 
-def check_kind(quantization: str | None, layout: Layout | None) -> None:
+def check_kind(quantization: str | None, layout: Layout | None, *, has_mxfp4: bool) -> None:
     """Refuses a --quantization value that names another kind of checkpoint than this one."""
-    if quantization not in STORED_KINDS:
+    if quantization not in STORED_KINDS or (quantization == "mxfp4" and has_mxfp4):
         return
     packing = layout.packing if isinstance(layout, PackedLayout) else None
     if layout is None or quantization.removesuffix("_marlin") not in (layout.method, packing):
@@ -148,6 +148,11 @@ def _fp8(config: Mapping[str, Any]) -> Layout:
     if size := fp8.weight_block_size:
         return Fp8Layout("fp8", "weight_scale_inv", (Block(*size),), fp8.skipped)
     return Fp8Layout("fp8", "weight_scale", (Block(None, None),), fp8.skipped)
+
+
+def _mxfp4(config: Mapping[str, Any]) -> None:
+    """The names of gpt-oss's tensors say which are MXFP4."""
+    refuse_unknown(config, _COMMON_KEYS | {"dequantize"})
 
 
 def _fbgemm(config: Mapping[str, Any]) -> Layout:

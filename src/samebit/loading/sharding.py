@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samebit.backends.base import Floats, Matrix
+from samebit.backends.base import AttentionSpec, CacheSpec, Floats, Matrix, RecurrentSpec
 from samebit.errors import ConfigError
-from samebit.models.base import AttentionSpec, Heads
+from samebit.models.base import Heads
 from samebit.models.config import DecoderConfig
 
 _PANEL = 32  # the most outputs that a kernel computes together
@@ -18,7 +18,9 @@ _PANEL = 32  # the most outputs that a kernel computes together
 class Split(NamedTuple):
     """How one matrix's outputs are divided among the ranks, and which rank this is."""
 
-    parts: tuple[range, ...]  # one per rank; they overlap only for keys and values
+    parts: tuple[
+        range, ...
+    ]  # one per rank; they overlap only for keys and values, and for a tiny matrix
     rank: int
 
     @property
@@ -28,6 +30,15 @@ class Split(NamedTuple):
     @property
     def width(self) -> int:
         return self.parts[-1].stop
+
+    def scaled(self, numerator: int, denominator: int = 1) -> "Split":
+        """Returns the split after each `denominator` outputs have become `numerator`."""
+        edges = ((part.start // denominator, part.stop // denominator) for part in self.parts)
+        return Split(tuple(range(a * numerator, b * numerator) for a, b in edges), self.rank)
+
+    def keeps_whole(self, run: int) -> bool:
+        """Returns whether no run of that many outputs is cut."""
+        return all(part.start % run == part.stop % run == 0 for part in self.parts)
 
 
 @dataclass(frozen=True)
@@ -82,20 +93,26 @@ class ShardPlan:
     """
 
     def __init__(self, config: DecoderConfig, rank: int, ranks: int) -> None:
-        limit = min(config.num_attention_heads, config.intermediate_size, config.vocab_size)
-        if ranks > limit:
+        if ranks > (limit := config.max_ranks):
             raise ConfigError(f"--tensor-parallel-size is {ranks}, and this model allows {limit}.")
         self._rank, self._ranks = rank, ranks
 
     def split(self, outputs: int, heads: Heads | None = None) -> Split:
+        if heads is None and outputs < self._ranks:
+            return Split((range(outputs),) * self._ranks, self._rank)
         if heads is None:
             unit = _PANEL if outputs >= _PANEL * self._ranks else 1
             return Split(split_evenly(range(outputs), self._ranks, unit), self._rank)
         size, parts = heads.spec.head_dim, self._heads(heads)
         return Split(tuple(range(p.start * size, p.stop * size) for p in parts), self._rank)
 
-    def local_spec(self, spec: AttentionSpec) -> AttentionSpec:
-        """The part of an attention layer that this rank computes."""
+    def value_heads(self, spec: RecurrentSpec) -> Split:
+        return Split(split_evenly(range(spec.value_heads), self._ranks), self._rank)
+
+    def local_spec(self, spec: CacheSpec) -> CacheSpec:
+        """The part of a layer's heads that this rank computes."""
+        if not isinstance(spec, AttentionSpec):
+            return spec._replace(value_heads=len(self.value_heads(spec).own))
         return spec._replace(
             num_heads=len(self._heads(Heads("query", spec))[self._rank]),
             num_kv_heads=len(self._heads(Heads("kv", spec))[self._rank]),

@@ -1,7 +1,7 @@
 """Loads a checkpoint's tensors into a back end, and refuses missing or unused ones."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,6 +13,7 @@ from samebit.backends.base import Floats, Linear, Matrix, MatrixMaker
 from samebit.errors import ModelError, brief
 from samebit.loading.checkpoint import StoredTensor, widen
 from samebit.loading.digests import Digests, SlabDigests
+from samebit.loading.experts import unstack_experts
 from samebit.loading.formats.base import FP8, WEIGHT_TYPES, LoadPlan, StreamingReader, discard
 from samebit.loading.formats.fp8 import Fp8Layout, fp8_matrix
 from samebit.loading.formats.online_quantization import (
@@ -26,6 +27,7 @@ from samebit.loading.ggml_types import GGML_TYPES
 from samebit.loading.quantization import UNUSED_SCALES, Layout
 from samebit.loading.sharding import ShardPlan
 from samebit.models.base import Heads
+from samebit.models.config import ExpertShape
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +65,9 @@ class WeightLoader:
         self._quantize = None if self.holds_fp8 else quantize
         self._is_adapter = is_adapter
         self._copies: dict[str, str] = {}
+        self._skipped: list[str] = []
+        self._unadapted: list[tuple[Matrix, float]] = []  # with the share of tokens that use it
+        self._files = {tensor.file for tensor in tensors.values()}
 
     def matrix(self, name: str, outputs: int, inputs: int, *, is_head: bool = False) -> Matrix:
         if is_head and (quantization := HEAD_QUANTIZATIONS.get(self._quantize)):
@@ -72,12 +77,12 @@ class WeightLoader:
             return block_matrix(self._plan, tensor)
         return float_matrix(self._plan, tensor, must_be_finite=self._is_adapter)
 
-    def vector(self, name: str, length: int) -> Floats:
-        tensor = self._plan.find(name, (length,), WEIGHT_TYPES)
-        vector = np.empty(length, np.float32)
+    def vector(self, name: str, *shape: int) -> Floats:
+        tensor = self._plan.find(name, shape, WEIGHT_TYPES)
+        vector = np.empty(shape, np.float32)
 
         def consume(first: int, data: NDArray[np.uint8]) -> None:
-            values = widen(data, tensor.dtype)
+            values = widen(data, tensor.dtype).reshape(-1, *shape[1:])
             vector[first : first + len(values)] = values
 
         self._plan.readers[name] = StreamingReader(tensor, consume, tensor.size_bytes)
@@ -88,18 +93,43 @@ class WeightLoader:
         return quantized or self.matrix(f"{name}.weight", outputs, inputs, is_head=True)
 
     def linear(
-        self, name: str, outputs: int, inputs: int, *, bias: bool, heads: Heads | None = None
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool,
+        heads: Heads | None = None,
+        is_gate: bool = False,
     ) -> Linear:
         if heads:
             self._plan.heads[name] = heads
-        if quantized := self._already_quantized(name, outputs, inputs, has_bias=bias):
-            weight = quantized
-        elif self._quantize:
-            weight = quantized_matrix(self._plan, self._quantize, f"{name}.weight", outputs, inputs)
-        else:
-            weight = self.matrix(f"{name}.weight", outputs, inputs)
-        self.linears[name] = Linear(weight, self.vector(f"{name}.bias", outputs) if bias else None)
+        self.linears[name] = self._linear(name, outputs, inputs, bias=bias, rounds=not is_gate)
         return self.linears[name]
+
+    def router(self, name: str, outputs: int, inputs: int) -> Matrix:
+        weight, _ = self._linear(name, outputs, inputs, bias=False, rounds=False)
+        self._unadapted.append((weight, 1.0))
+        return weight
+
+    def experts(self, name: str, shape: ExpertShape, *, bias: bool) -> Sequence[Sequence[Linear]]:
+        number, chosen, hidden, inner, _ = shape
+        if chosen > number:
+            raise ModelError(f"The config has each token choose {chosen} of {number} experts.")
+        unstack_experts(self._plan, name, shape)
+        sizes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+        layers = [
+            [
+                self._linear(f"{name}.{expert}.{part}_proj", *size, bias=bias, rounds=True)
+                for expert in range(number)
+            ]
+            for part, size in sizes.items()
+        ]
+        self._unadapted += ((own.weight, chosen / number) for layer in layers for own in layer)
+        return layers
+
+    def skip(self, *prefixes: str) -> None:
+        self._skipped += prefixes
 
     def tie(self, name: str, original: str) -> None:
         if name in self._plan.tensors:
@@ -116,9 +146,19 @@ class WeightLoader:
         """An upper estimate of the memory that the requested tensors take once loaded."""
         return sum(reader.size_bytes for reader in self._plan.readers.values())
 
+    @property
+    def unused_bytes(self) -> int:
+        """The part of `size_bytes` in the experts that one token does not use."""
+        return round(sum(matrix.size_bytes * (1 - share) for matrix, share in self._unadapted))
+
+    def usage(self) -> list[tuple[Matrix, float]]:
+        """Returns the matrices of all layers, each with the share of tokens that use it."""
+        return [*((linear.weight, 1.0) for linear in self.linears.values()), *self._unadapted]
+
     def refuse_unused_tensors(self) -> None:
         used = {tensor.name for reader in self._plan.readers.values() for tensor in reader.tensors}
-        unused = self._plan.tensors.keys() - used
+        skipped = tuple(self._skipped)
+        unused = {name for name in self._plan.tensors.keys() - used if not name.startswith(skipped)}
         derived = {name for name in unused if name.endswith(".rotary_emb.inv_freq")}
         scales = {name for name in unused if self._layout and UNUSED_SCALES.fullmatch(name)}
         if unknown := unused - derived - scales:
@@ -145,7 +185,7 @@ class WeightLoader:
         """
         names = list(self._plan.readers)
         with ExitStack() as stack:
-            for file in {tensor.file for tensor in self._plan.tensors.values()}:
+            for file in self._files:
                 stack.enter_context(file)
             executor = ThreadPoolExecutor(min(threads, MAX_READERS))
             stack.callback(executor.shutdown, cancel_futures=True)
@@ -161,6 +201,17 @@ class WeightLoader:
         if reader.matrix and not self._is_adapter:
             reader.matrix.finalize()
         return digests
+
+    def _linear(self, name: str, outputs: int, inputs: int, *, bias: bool, rounds: bool) -> Linear:
+        if quantized := self._already_quantized(name, outputs, inputs, has_bias=bias):
+            weight = quantized
+        elif self._quantize and rounds:
+            weight = quantized_matrix(self._plan, self._quantize, f"{name}.weight", outputs, inputs)
+        else:
+            weight = self.matrix(f"{name}.weight", outputs, inputs)
+        if (stored := self._plan.tensors.get(f"{name}.weight")) and stored.input_order:
+            weight.order_inputs(np.array(stored.input_order, np.int32))
+        return Linear(weight, self.vector(f"{name}.bias", outputs) if bias else None)
 
     def _already_quantized(
         self, module: str, outputs: int, inputs: int, *, has_bias: bool

@@ -3,21 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
-from samebit.backends.base import Floats, KVLayer, KVShape, Linear, Matrix, Ops, Tensor
-from samebit.models.config import DecoderConfig
-
-
-class AttentionSpec(NamedTuple):
-    """The heads and sliding window of one attention layer, which determine its KV cache."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    window: int | None = None
-
-    @property
-    def kv_shape(self) -> KVShape:
-        return KVShape(self.num_kv_heads, self.head_dim)
+from samebit.backends.base import (
+    AttentionSpec,
+    CacheLayer,
+    CacheSpec,
+    Floats,
+    Linear,
+    Matrix,
+    Ops,
+    Tensor,
+)
+from samebit.models.config import DecoderConfig, ExpertShape
 
 
 class Heads(NamedTuple):
@@ -33,12 +29,26 @@ class Weights(Protocol):
     def matrix(self, name: str, outputs: int, inputs: int, *, is_head: bool = False) -> Matrix:
         """A matrix such as an embedding table. `is_head` says that it is also the LM head."""
 
-    def vector(self, name: str, length: int) -> Floats: ...
+    def vector(self, name: str, *shape: int) -> Floats:
+        """A small tensor, as float32."""
 
     def linear(
-        self, name: str, outputs: int, inputs: int, *, bias: bool, heads: Heads | None = None
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool,
+        heads: Heads | None = None,
+        is_gate: bool = False,
     ) -> Linear:
-        """A linear layer. Quantization and LoRA apply to these."""
+        """A linear layer. LoRA applies to these, and `--quantization` to all but small gates."""
+
+    def router(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """A router's matrix, which is never rounded and takes no LoRA."""
+
+    def experts(self, name: str, shape: ExpertShape, *, bias: bool) -> Sequence[Sequence[Linear]]:
+        """The gate, up and down projections of all experts. They take no LoRA."""
 
     def head(self, name: str, outputs: int, inputs: int) -> Matrix:
         """An untied LM head. It may be stored as FP8, but is never rounded to FP8."""
@@ -46,13 +56,19 @@ class Weights(Protocol):
     def tie(self, name: str, original: str) -> None:
         """Allows the tensor `name` to be absent, or to be a copy of `original`."""
 
+    def skip(self, *prefixes: str) -> None:
+        """Allows tensors with these prefixes, which the model does not use."""
+
 
 class GgufTraits(NamedTuple):
-    """How llama.cpp's converter stores a family. Its GGUF architecture is its `model_type`."""
+    """How llama.cpp's converter stores a family."""
 
+    architecture: str | None = None  # if it is not the `model_type`
     interleaves_rope: bool = False  # it permutes the rows of q_proj and k_proj
     stop_tokens: tuple[str, ...] = ()  # beyond those that end a reply in every family
     config_fields: Mapping[str, str] = {}  # the family's own metadata keys, and the fields they set
+    modules: Mapping[str, str] = {}  # its own names of modules, or of whole tensors
+    adds_one_to_norms: bool = False
 
 
 class Model(Protocol):
@@ -61,12 +77,13 @@ class Model(Protocol):
     config_class: ClassVar[type[DecoderConfig]]
     gguf: ClassVar[GgufTraits | None]
 
-    cache_specs: Sequence[AttentionSpec]
+    cache_specs: Sequence[CacheSpec]
     lm_head: Matrix
+    logit_cap: float | None
 
     def __init__(self, config: Any, weights: Weights) -> None: ...
 
-    def __call__(self, ops: Ops, caches: Sequence[KVLayer]) -> Tensor:
+    def __call__(self, ops: Ops, caches: Sequence[CacheLayer]) -> Tensor:
         """Returns the final hidden states, given a cache for each of `cache_specs`.
 
         The back end calls this once to record the ops, so it must not branch on data.

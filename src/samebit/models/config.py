@@ -1,15 +1,37 @@
 """The `config.json` fields that all model families share."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from samebit.backends.base import Rotary
-from samebit.models.rope import DividedRope, RopeSettings, YarnRope, normalize_rope
+from samebit.models.rope import LongRope, RopeSettings, YarnRope, normalize_rope
 
 Window = Annotated[int, Field(gt=0, lt=2**31)]
+ExpertCount = Annotated[int, Field(gt=0, le=4096)]
+Factor = Annotated[float, Field(ge=2**-40, le=2**40)]
+
+
+class Wrapper(NamedTuple):
+    """The multimodal model in whose `text_config` a family is published."""
+
+    model_type: str
+    architecture: str
+
+
+class ExpertShape(NamedTuple):
+    """The number and size of a layer's experts."""
+
+    number: int
+    chosen: int  # by each token
+    hidden: int
+    inner: int
+    # A stacked checkpoint has the gate's and the up projection's outputs in turns, and its floats
+    # are transposed.
+    is_interleaved: bool = False
 
 
 class DecoderConfig(BaseModel):
@@ -24,6 +46,9 @@ class DecoderConfig(BaseModel):
     architecture: ClassVar[str]
     model_type: ClassVar[str]
     default_rope_theta: ClassVar[float] = 10000.0
+    wrapper: ClassVar[Wrapper | None] = None
+    aliases: ClassVar[Mapping[str, str]] = {}  # other names that transformers reads for a field
+    has_partial_rope: ClassVar[bool] = False
 
     vocab_size: int = Field(gt=0, le=2**22)
     hidden_size: PositiveInt
@@ -40,9 +65,35 @@ class DecoderConfig(BaseModel):
     rope_interleaved: Literal[False] = False
     is_causal: Literal[True] = True
 
+    @classmethod
+    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns a `config.json` with the family's other spellings turned into its fields."""
+        return {cls.aliases.get(key, key): value for key, value in given.items()}
+
+    @property
+    def rope_head_dim(self) -> int:
+        return self.head_dim
+
     @cached_property
     def rotary(self) -> Rotary:
-        return self.rope_parameters.rotary(self.head_dim)
+        return self.rope_parameters.rotary(self.rope_head_dim)
+
+    @property
+    def max_ranks(self) -> int:
+        return min(self.num_attention_heads, self.intermediate_size, self.vocab_size)
+
+    @property
+    def takes_embeddings(self) -> bool:
+        """Whether a position's embedding is all that the model reads of its token."""
+        return True
+
+    def within(self, max_model_len: int | None) -> Self:
+        """As in vLLM, LongRoPE uses its short factors if `--max-model-len` stays within them."""
+        rope, longest = self.rope_parameters, max_model_len or self.max_position_embeddings
+        if not isinstance(rope, LongRope) or longest > rope.original_max_position_embeddings:
+            return self
+        short = rope.model_copy(update={"long_factor": rope.short_factor})
+        return self.model_copy(update={"rope_parameters": short})
 
     @property
     def context_limit(self) -> int:
@@ -61,7 +112,8 @@ class DecoderConfig(BaseModel):
         settings = {k: v for k, v in given.items() if v is not None or k in keeps_null}
         hidden, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
         if isinstance(hidden, int) and isinstance(heads, int) and heads > 0:
-            settings.setdefault("num_key_value_heads", heads)
+            if cls.model_fields["num_key_value_heads"].is_required():
+                settings.setdefault("num_key_value_heads", heads)
             if cls.model_fields["head_dim"].is_required():
                 settings.setdefault("head_dim", hidden // heads)
         return normalize_rope(settings, cls.default_rope_theta)
@@ -70,9 +122,7 @@ class DecoderConfig(BaseModel):
     def _check_heads(self) -> Self:
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-        rope = self.rope_parameters
-        if isinstance(rope, DividedRope) and len(rope.divisors) * 2 != self.head_dim:
-            raise ValueError("RoPE needs one divisor for each pair of head_dim")
+        self.rope_parameters.check(self.rope_head_dim, may_be_partial=self.has_partial_rope)
         return self
 
 
@@ -107,3 +157,27 @@ class LayerTypesConfig(DecoderConfig):
         if "sliding_attention" in self.layer_types and not self.has_window:
             raise ValueError("layer_types slides, but use_sliding_window or sliding_window is off")
         return self
+
+
+class AlwaysSlidingConfig(LayerTypesConfig):
+    """The same, for families that have no switch for the window."""
+
+    use_sliding_window: bool = Field(True, exclude=True)  # transformers does not read it
+
+    @property
+    def has_window(self) -> bool:
+        return self.sliding_window is not None
+
+
+class ExpertsConfig(DecoderConfig):
+    """A config whose layers all have experts of `intermediate_size`, under Mixtral's names."""
+
+    aliases = {"num_experts": "num_local_experts"}
+
+    num_local_experts: ExpertCount = 8
+    num_experts_per_tok: ExpertCount = 2
+
+    @property
+    def expert_shape(self) -> ExpertShape:
+        counts = (self.num_local_experts, self.num_experts_per_tok)
+        return ExpertShape(*counts, self.hidden_size, self.intermediate_size)

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from samebit.backends.base import Backend, KVFormat, Matrix
+from samebit.backends.base import AttentionSpec, Backend, KVFormat, Matrix
 from samebit.models.base import Model
 
 _ATTENTION_SLOWNESS = 1.5  # time of an attention multiply-add, relative to one with a weight
@@ -15,7 +15,7 @@ _ATTENTION_SLOWNESS = 1.5  # time of an attention multiply-add, relative to one 
 class ModelCosts(BaseModel):
     """A model's bytes and multiply-adds per token, from which step times are estimated."""
 
-    weight_bytes: int  # bytes in memory of the weights that one step reads
+    weight_bytes: int  # bytes in memory of the weights that one token reads
     layer_weights: int
     head_weights: int
     # These two are per position and layer, as a mean over the layers.
@@ -27,19 +27,21 @@ class ModelCosts(BaseModel):
     def of(
         cls,
         model: Model,
-        layers: Sequence[Matrix],
+        layers: Sequence[tuple[Matrix, float]],
         context_limit: int,
         backend: Backend,
         kv_format: KVFormat,
     ) -> Self:
-        """`layers` are the model's linear layers."""
-        head, specs = model.lm_head, model.cache_specs
+        """`layers` are the model's linear layers, each with the share of tokens that use it."""
+        head = model.lm_head
+        specs = [spec for spec in model.cache_specs if isinstance(spec, AttentionSpec)]
+        count = max(1, len(specs))
         return cls(
-            weight_bytes=sum(matrix.size_bytes for matrix in [*layers, head]),
-            layer_weights=sum(matrix.outputs * matrix.inputs for matrix in layers),
+            weight_bytes=head.size_bytes + round(sum(m.size_bytes * share for m, share in layers)),
+            layer_weights=round(sum(m.outputs * m.inputs * share for m, share in layers)),
             head_weights=head.outputs * head.inputs,
-            kv_bytes=sum(backend.kv_slot_bytes(s.kv_shape, kv_format) for s in specs) // len(specs),
-            attention_products=sum(2 * s.num_heads * s.head_dim for s in specs) // len(specs),
+            kv_bytes=sum(backend.kv_slot_bytes(s.kv_shape, kv_format) for s in specs) // count,
+            attention_products=sum(2 * s.num_heads * s.head_dim for s in specs) // count,
             layers_by_window=Counter(spec.window or context_limit for spec in specs),
         )
 

@@ -2,28 +2,21 @@
 
 from typing import Literal
 
-from pydantic import Field
-
 from samebit.models.base import Weights
-from samebit.models.config import LayerTypesConfig
+from samebit.models.config import AlwaysSlidingConfig
 from samebit.models.layers.attention import Attention
 from samebit.models.layers.decoder import Decoder, DecoderLayer
 from samebit.models.layers.mlp import GatedMLP
 
 
-class MistralConfig(LayerTypesConfig):
+class MistralConfig(AlwaysSlidingConfig):
     """The `config.json` of a Mistral model."""
 
     architecture = "MistralForCausalLM"
     model_type = "mistral"
 
-    use_sliding_window: bool = Field(True, exclude=True)  # transformers does not read it
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
-
-    @property
-    def has_window(self) -> bool:
-        return self.sliding_window is not None
 
     def slides_by_default(self, index: int) -> bool:
         return True

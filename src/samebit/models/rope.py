@@ -5,7 +5,7 @@ are correctly rounded on every platform, and then rounded once to float64.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import ROUND_HALF_EVEN, Context, Decimal, localcontext
 from typing import Annotated, Any, Literal, Self
 
@@ -13,29 +13,51 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, m
 
 from samebit.backends.base import Rotary
 
-_GROUP_KEYS = ("rope_parameters", "rope_scaling")  # the current name, and the older one
+GROUP_KEYS = ("rope_parameters", "rope_scaling")  # the current name, and the older one
 _LOOSE_KEYS = ("rope_theta", "partial_rotary_factor")  # older configs have them at the top
 _ORIGINAL = "original_max_position_embeddings"
-ROPE_KEYS = (*_GROUP_KEYS, *_LOOSE_KEYS, _ORIGINAL)
+ROPE_KEYS = (*GROUP_KEYS, *_LOOSE_KEYS, _ORIGINAL)
 
 _TAU = Decimal("6.283185307179586476925286766559005768394")
-_PRECISE = Context(prec=40, rounding=ROUND_HALF_EVEN, Emin=-999, Emax=999, traps=[])
+PRECISE = Context(prec=40, rounding=ROUND_HALF_EVEN, Emin=-999, Emax=999, traps=[])
+
+
+_Divisors = tuple[Annotated[float, Field(ge=2**-10)], ...]
 
 
 class _Rope(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     rope_theta: float = Field(10000.0, gt=1)
-    partial_rotary_factor: float = Field(1.0, ge=1, le=1)
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
+
+    def check(self, head_dim: int, *, may_be_partial: bool) -> None:
+        """Raises `ValueError` if these settings do not fit such heads."""
+        if (width := self._width(head_dim)) < head_dim and not may_be_partial:
+            raise ValueError("partial_rotary_factor must be 1 in this family")
+        if width < 2 or width % 2:
+            raise ValueError("partial_rotary_factor must leave whole pairs of head_dim")
+        if any(len(divisors) * 2 != width for divisors in self._divisors()):
+            raise ValueError("RoPE needs one divisor for each pair of head_dim")
 
     def rotary(self, head_dim: int) -> Rotary:
-        with localcontext(_PRECISE):
-            step = -2 * Decimal(self.rope_theta).ln() / head_dim
-            turns = [(step * pair).exp() / _TAU for pair in range(head_dim // 2)]
+        width = self._width(head_dim)
+        with localcontext(PRECISE):
+            step = -2 * Decimal(self.rope_theta).ln() / width
+            turns = [(step * pair).exp() / _TAU for pair in range(width // 2)]
             return Rotary(tuple(map(float, self._scaled(turns))), float(self._magnitude()))
 
+    def _width(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor)
+
+    def _divisors(self) -> Sequence[Sequence[float]]:
+        """Returns each list of divisors that there is. The first one applies."""
+        return ()
+
     def _scaled(self, turns: list[Decimal]) -> list[Decimal]:
-        return turns
+        if not (lists := self._divisors()):
+            return turns
+        return [rate / Decimal(own) for rate, own in zip(turns, lists[0], strict=True)]
 
     def _magnitude(self) -> Decimal:
         return Decimal(1)
@@ -127,14 +149,52 @@ class DividedRope(_Rope):
     """RoPE with a divisor per frequency, which is how GGUF stores Llama 3's scaling."""
 
     rope_type: Literal["divided"]
-    divisors: tuple[Annotated[float, Field(ge=2**-10)], ...]
+    divisors: _Divisors
+
+    def _divisors(self) -> Sequence[Sequence[float]]:
+        return (self.divisors,)
+
+
+class LongRope(_Rope):
+    """LongRoPE (Ding et al., 2024): a divisor per frequency, for short and for long contexts.
+
+    The long ones apply at every position. To switch as a sequence grows would change its past keys.
+    """
+
+    rope_type: Literal["longrope"]
+    original_max_position_embeddings: int = Field(gt=1)
+    short_factor: _Divisors
+    long_factor: _Divisors
+    factor: PositiveFloat
+    attention_factor: PositiveFloat | None = None
+
+    def _divisors(self) -> Sequence[Sequence[float]]:
+        return (self.long_factor, self.short_factor)
+
+    def _magnitude(self) -> Decimal:
+        if self.attention_factor is not None:
+            return Decimal(self.attention_factor)
+        original = Decimal(self.original_max_position_embeddings)
+        return (1 + Decimal(max(1, self.factor)).ln() / original.ln()).sqrt()
+
+
+class ProportionalRope(_Rope):
+    """Gemma 4's RoPE: the frequencies of a whole head, of which only the highest turn."""
+
+    rope_type: Literal["proportional"]
+    factor: float = Field(1.0, ge=1)
+
+    def _width(self, head_dim: int) -> int:
+        return head_dim
 
     def _scaled(self, turns: list[Decimal]) -> list[Decimal]:
-        return [rate / Decimal(own) for rate, own in zip(turns, self.divisors, strict=True)]
+        turning = int(self.partial_rotary_factor * len(turns))
+        return [rate / Decimal(self.factor) * (pair < turning) for pair, rate in enumerate(turns)]
 
 
 RopeSettings = Annotated[
-    PlainRope | LinearRope | Llama3Rope | YarnRope | DividedRope, Field(discriminator="rope_type")
+    PlainRope | LinearRope | Llama3Rope | YarnRope | DividedRope | LongRope | ProportionalRope,
+    Field(discriminator="rope_type"),
 ]
 
 
@@ -143,25 +203,28 @@ def normalize_rope(given: dict[str, Any], default_theta: float) -> dict[str, Any
     settings = dict(given)
     rope: dict[str, Any] = {"rope_theta": default_theta}
     rope |= {name: settings.pop(name) for name in _LOOSE_KEYS if name in settings}
-    for spelling in _GROUP_KEYS:
+    for spelling in GROUP_KEYS:
         group = settings.pop(spelling, {})
         if not isinstance(group, dict):
             raise ValueError(f"{spelling} must be an object")
         rope |= {"rope_type": group["type"]} if group.get("type") else {}
         rope |= {k: v for k, v in group.items() if v is not None and k != "type"}
     original = settings.pop(_ORIGINAL, rope.get(_ORIGINAL, settings.get("max_position_embeddings")))
-    if rope.setdefault("rope_type", "default") in ("llama3", "yarn"):
+    if rope.setdefault("rope_type", "default") in ("llama3", "yarn", "longrope"):
         rope[_ORIGINAL] = original
+    lengths = (settings.get("max_position_embeddings"), original)
+    if rope["rope_type"] == "longrope" and all(type(n) is int and 0 < n < 2**63 for n in lengths):
+        rope.setdefault("factor", settings["max_position_embeddings"] / original)
     return settings | {"rope_parameters": rope}
 
 
 def replaces_rope_scaling(overrides: Mapping[str, Any]) -> bool:
-    return any(spelling in overrides for spelling in _GROUP_KEYS)
+    return any(spelling in overrides for spelling in GROUP_KEYS)
 
 
 def apply_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Applies `--hf-overrides`. RoPE's base and scaling are each replaced under any spelling."""
-    for spelling in _GROUP_KEYS:
+    for spelling in GROUP_KEYS:
         if isinstance(group := config.get(spelling), dict):
             config |= {key: group.pop(key) for key in _LOOSE_KEYS if key in group}
         if replaces_rope_scaling(overrides):

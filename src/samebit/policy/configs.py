@@ -14,7 +14,7 @@ CONFIG: Decisions = {
         num_kv_shared_layers=(0,),
     ),
     **refused(
-        "samebit runs plain decoders whose layers are alike.",
+        "This family is a plain decoder whose layers are alike.",
         "is_encoder_decoder! add_cross_attention!",
         pruned_heads=({},),
         per_layer_config=({},),

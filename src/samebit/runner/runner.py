@@ -2,33 +2,31 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, islice, product
+from itertools import accumulate, islice
 from typing import NamedTuple, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
-from samebit.backends.base import Adapter, Backend, Forward, KVFormat, Ops, Tensor
-from samebit.models.base import AttentionSpec, Model
-from samebit.runner.swap import BlockSwapper
-from samebit.step import Chunk, ChunkResult, LogitsRequest, StepPlan, StepResult, Transfer
+from samebit.backends.base import Adapter, Backend, CacheSpec, Forward, Ops, Tensor
+from samebit.models.base import Model
+from samebit.runner.caches import LayerCaches
+from samebit.step import (
+    CacheKind,
+    Chunk,
+    ChunkResult,
+    LogitsRequest,
+    MemoryPlan,
+    StepPlan,
+    StepResult,
+    Transfer,
+)
 
 logger = logging.getLogger(__name__)
 
 Compiler: TypeAlias = Callable[[Callable[[Ops], Tensor], int], Forward]
 
 NOT_FINITE = "The model produced a NaN or an infinity for this request."
-
-
-class MemoryPlan(NamedTuple):
-    """The sizes of the KV cache, the swap space and a step, chosen before any weight is read."""
-
-    kv_format: KVFormat
-    blocks: int
-    block_size: int
-    max_rows: int  # the most tokens in one step
-    max_model_len: int
-    swap_pages: int = 0
 
 
 class FailedTransfers(NamedTuple):
@@ -46,19 +44,13 @@ class Executor(Protocol):
 
     def execute(self, plan: StepPlan) -> StepResult: ...
 
-    def discard(self, blocks: Sequence[range]) -> None:
+    def discard(self, blocks: Mapping[CacheKind, Sequence[range]]) -> None:
         """Between steps, returns these blocks' memory and all swap space to the system."""
 
     def check_health(self) -> None:
         """Raises `EngineDeadError` if no more steps can run. It is quick and thread-safe."""
 
     def close(self) -> None: ...
-
-
-def kv_block_bytes(
-    specs: Sequence[AttentionSpec], backend: Backend, kv_format: KVFormat, block_size: int
-) -> int:
-    return block_size * sum(backend.kv_slot_bytes(spec.kv_shape, kv_format) for spec in specs)
 
 
 class Runner:
@@ -70,26 +62,19 @@ class Runner:
         backend: Backend,
         memory_plan: MemoryPlan,
         *,
-        cache_specs: Sequence[AttentionSpec] = (),
+        cache_specs: Sequence[CacheSpec] = (),
         compiler: Compiler | None = None,
     ) -> None:
         """A tensor-parallel rank gives its own `cache_specs` and `compiler`."""
-        kv_format, block_size = memory_plan.kv_format, memory_plan.block_size
-        specs = cache_specs or model.cache_specs
         self.memory_plan = memory_plan
-        slots = memory_plan.blocks * block_size
-        self.caches = [backend.kv_layer(spec.kv_shape, kv_format, slots) for spec in specs]
+        self.caches = LayerCaches(cache_specs or model.cache_specs, backend, memory_plan)
         # LoRA adapters by digest. Each stays for as long as a request or a served name refers to
         # it.
         self.adapters: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
         self.keeps_hidden = False
         compiler = compiler or partial(backend.compile, requested_rows_only=True)
-        self._forward = compiler(lambda ops: model(ops, self.caches), memory_plan.max_rows)
-        self._head = model.lm_head
-        self._swap = None
-        if memory_plan.swap_pages:
-            store = backend.page_store(kv_block_bytes(specs, backend, kv_format, block_size))
-            self._swap = BlockSwapper(self.caches, block_size, store)
+        self._forward = compiler(lambda ops: model(ops, self.caches.layers), memory_plan.max_rows)
+        self._head, self._logit_cap = model.lm_head, model.logit_cap
 
     def execute(self, plan: StepPlan) -> StepResult:
         """Runs one step. A chunk that fails gets an error, and the other chunks are unaffected."""
@@ -97,10 +82,10 @@ class Runner:
 
     def transfer(self, plan: StepPlan) -> FailedTransfers:
         """Copies the plan's blocks to and from swap. Returns the copies that failed."""
-        swap, restores = self._swap, (t for chunk in plan.chunks for t in chunk.restores)
+        restores = (t for chunk in plan.chunks for t in chunk.restores)
         return FailedTransfers(
-            frozenset(t for t in plan.spills if not (swap and swap.spill(t))),
-            frozenset(t for t in restores if not (swap and swap.restore(t))),
+            frozenset(t for t in plan.spills if not self.caches.spill(t)),
+            frozenset(t for t in restores if not self.caches.restore(t)),
         )
 
     def compute(
@@ -113,8 +98,8 @@ class Runner:
         """
         results = {}
         for chunk in plan.chunks:
-            if lost := tuple(t.page for t in chunk.restores if t in failed_transfers.restores):
-                results[chunk.sequence_id] = ChunkResult(lost_pages=lost)
+            if lost := tuple(t for t in chunk.restores if t in failed_transfers.restores):
+                results[chunk.sequence_id] = ChunkResult(failed_restores=lost)
         ready = [chunk for chunk in plan.chunks if chunk.sequence_id not in results]
         ready.sort(key=lambda chunk: chunk.input.adapter or "")  # one matmul for each adapter
         started, run = (
@@ -124,15 +109,11 @@ class Runner:
         for chunk, result in zip(ready, run(ready) if ready else (), strict=True):
             results[chunk.sequence_id] = result
         in_order = tuple(results[chunk.sequence_id] for chunk in plan.chunks)
-        unsaved = tuple(t.page for t in plan.spills if t in failed_transfers.spills)
+        unsaved = tuple(t for t in plan.spills if t in failed_transfers.spills)
         return StepResult(in_order, unsaved, time.perf_counter() - started)
 
-    def discard(self, blocks: Sequence[range]) -> None:
-        size = self.memory_plan.block_size
-        for cache, run in product(self.caches, blocks):
-            cache.discard(run.start * size, run.stop * size)
-        if self._swap:
-            self._swap.clear()
+    def discard(self, blocks: Mapping[CacheKind, Sequence[range]]) -> None:
+        self.caches.discard(blocks)
 
     def check_health(self) -> None:
         """Does nothing: a local runner cannot fail between steps."""
@@ -158,7 +139,8 @@ class Runner:
             for chunk, first_row in zip(chunks, edges, strict=False)
             for row, token, num_logprobs in chunk.logits_requests
         ]
-        outputs = zip(requests, self._forward.sample(self._head, requests), strict=True)
+        samples = self._forward.sample(self._head, requests, cap=self._logit_cap)
+        outputs = zip(requests, samples, strict=True)
         results = []
         for chunk, begin, end in zip(chunks, edges, edges[1:], strict=False):
             own = list(islice(outputs, len(chunk.logits_requests)))

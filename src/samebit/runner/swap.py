@@ -4,11 +4,23 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
+from typing import NamedTuple
 
-from samebit.backends.base import KVLayer, PageStore
+import numpy as np
+
+from samebit.backends.base import CacheLayer, PageStore
 from samebit.step import Transfer
 
 logger = logging.getLogger(__name__)
+
+
+class SwappedLayer(NamedTuple):
+    """A layer's cache, with the slots and the bytes of one block of it."""
+
+    layer: CacheLayer
+    block_slots: int
+    block_bytes: int
 
 
 class BlockSwapper:
@@ -17,10 +29,10 @@ class BlockSwapper:
     A transfer that fails returns False, and the block is then recomputed.
     """
 
-    def __init__(self, caches: Sequence[KVLayer], block_size: int, store: PageStore) -> None:
+    def __init__(self, layers: Sequence[SwappedLayer], store: PageStore) -> None:
         self.store = store
-        self._caches = caches
-        self._block_size = block_size
+        self._layers = layers
+        self._edges = list(accumulate(layer.block_bytes for layer in layers[:-1]))
         # Kept in memory, where a disk fault cannot alter them.
         self._checksums: dict[int, bytes] = {}
         self._reported: set[str] = set()
@@ -29,8 +41,8 @@ class BlockSwapper:
         self._checksums.pop(transfer.page, None)
         try:
             page = self.store.buffer(transfer.page)
-            for cache, part in zip(self._caches, page.reshape(len(self._caches), -1), strict=True):
-                cache.save(transfer.block * self._block_size, part)
+            for own, part in zip(self._layers, np.split(page, self._edges), strict=True):
+                own.layer.save(transfer.block * own.block_slots, part)
             self.store.keep(transfer.page)
         except OSError as error:
             return self._failed(f"writing failed: {error.strerror}")
@@ -44,8 +56,8 @@ class BlockSwapper:
             return self._failed(f"reading failed: {error.strerror}")
         if hashlib.sha256(page.data).digest() != self._checksums.get(transfer.page):
             return self._failed("a block came back changed")
-        for cache, part in zip(self._caches, page.reshape(len(self._caches), -1), strict=True):
-            cache.restore(transfer.block * self._block_size, part)
+        for own, part in zip(self._layers, np.split(page, self._edges), strict=True):
+            own.layer.restore(transfer.block * own.block_slots, part)
         return True
 
     def clear(self) -> None:

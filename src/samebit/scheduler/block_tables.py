@@ -1,91 +1,166 @@
-"""Allocates KV blocks to sequences, reusing the prefix cache and its swap tier where possible."""
+"""Allocates every kind of cache to sequences, reusing the prefix cache and swap where possible."""
 
-from collections.abc import Collection, Container
+from collections.abc import Collection, Mapping
 
 from samebit.cache.keys import BlockKey
-from samebit.cache.pool import BlockPool, blocks_for
-from samebit.cache.swap import SwapTier
+from samebit.cache.pool import blocks_for
+from samebit.cache.tiers import TieredCache
+from samebit.scheduler.caches.attention import FullAttentionManager, SlidingWindowManager
+from samebit.scheduler.caches.base import CacheManager
+from samebit.scheduler.caches.recurrent import RecurrentStateManager
 from samebit.scheduler.sequence import Sequence
-from samebit.step import Transfer
+from samebit.step import CacheKind, Chunk, MemoryPlan, Transfer
 
 
 class BlockTables:
-    """The KV cache manager: allocates and frees sequences' blocks, and caches the full ones.
+    """Keeps the managers of a model's kinds of cache in step: a sequence gets all or none.
 
-    To publish a block is to add it to the prefix cache. No other code changes a sequence's `blocks`
-    or `restores`.
+    Windowed and recurrent layers can resume only at some positions. A sequence's `checkpoints` ask
+    for those: the end of its first message, and wherever another prompt is seen to part from it.
+    A model without full attention still has that manager, whose blocks take no memory and whose
+    keys show where prompts part.
     """
 
-    def __init__(self, *, blocks: int, block_size: int, caching: bool, swap_pages: int = 0) -> None:
-        self.swap = SwapTier(swap_pages)
-        self.pool = BlockPool(blocks, on_evict=self.swap.plan_spill)
-        self.block_size = block_size
-        self.caching = caching
+    def __init__(
+        self, plan: MemoryPlan, *, caching: bool, message_end_ids: Collection[int] = ()
+    ) -> None:
+        def cache(kind: CacheKind) -> TieredCache:
+            return TieredCache(kind, plan.capacities[kind], plan.swap_pages[kind])
+
+        size = plan.block_size
+        self.block_size, self.caching = size, caching
+        self.managers: list[CacheManager] = [
+            FullAttentionManager(cache(CacheKind.FULL), size, caching=caching)
+        ]
+        if plan.window:
+            self.managers.append(
+                SlidingWindowManager(
+                    cache(CacheKind.WINDOW),
+                    size,
+                    caching=caching,
+                    window=plan.window,
+                    max_rows=plan.max_rows,
+                )
+            )
+        if plan.state_slots:
+            self.managers.append(
+                RecurrentStateManager(cache(CacheKind.STATE), size, caching=caching)
+            )
+        self.pool = self.managers[0].pool
+        self._caches = {manager.cache.kind: manager.cache for manager in self.managers}
+        self._message_end_ids = message_end_ids if len(self.managers) > 1 else ()
+
+    @property
+    def usage(self) -> float:
+        """The share of the fullest pool that sequences hold."""
+        return max(cache.pool.held / cache.pool.capacity for cache in self._caches.values())
+
+    @property
+    def spills(self) -> tuple[Transfer, ...]:
+        """The blocks that the next step must copy to swap."""
+        return tuple(spill for cache in self._caches.values() for spill in cache.swap.spills)
+
+    def commit_spills(self, failed: Collection[Transfer]) -> None:
+        for cache in self._caches.values():
+            cache.swap.commit_spills(failed)
 
     def blocks_for(self, tokens: int) -> int:
         return blocks_for(tokens, self.block_size)
 
     def unwritten_keys(self, sequence: Sequence) -> list[BlockKey]:
-        """Returns the keys of the blocks that a running sequence's known tokens will yet fill."""
-        return self._keys(sequence, self._first_unwritten(sequence), sequence.num_tokens)
+        """Returns the keys of the blocks that a running sequence will yet compute or restore."""
+        start = 0 if sequence.restores else sequence.num_computed_tokens
+        return self._keys(sequence, start, sequence.num_tokens)
 
-    def should_wait(self, sequence: Sequence, pending_keys: Container[BlockKey]) -> bool:
-        """Returns whether another sequence is about to publish this one's first uncached block."""
+    def waits(self, sequence: Sequence, writers: Mapping[BlockKey, Sequence]) -> bool:
+        """Returns whether another sequence is about to cache more of this one's beginning.
+
+        That one then gets a checkpoint where they part. `writers` has the unwritten keys.
+        """
         keys = self._keys(sequence, 0, sequence.first_logits_position)
-        found = len(self.pool.lookup(keys))
-        return found < len(keys) and keys[found] in pending_keys
+        shared = next((n for n in range(len(keys), 0, -1) if keys[n - 1] in writers), 0)
+        if not shared:
+            return False
+        writer, end = writers[keys[shared - 1]], shared * self.block_size
+        if end > writer.num_computed_tokens and self._hit(keys)[0] >= shared:
+            return False
+        writer.checkpoints.add(end)
+        return True
 
     def attach(self, sequence: Sequence) -> bool:
-        """Allocates blocks for all of a waiting sequence's tokens, or none if they do not fit."""
+        """Starts a waiting sequence after its longest hit. Returns False if it does not fit."""
         keys = self._keys(sequence, 0, sequence.first_logits_position)
-        found = self.pool.lookup(keys)
-        if not self.pool.fits(found, fresh := self.blocks_for(sequence.num_tokens) - len(found)):
+        hit, seen = self._hit(keys)
+        del keys[hit:]
+        if not all(manager.can_attach(sequence, keys) for manager in self.managers):
             return False
-        # The pages are held first, or the evictions that make room for them could take them.
-        pages = self.swap.pages.acquire(self.swap.pages.lookup(keys[len(found) :]), 0)
-        sequence.blocks = self.pool.acquire(found, fresh)
-        sequence.restores = tuple(map(Transfer, sequence.blocks[len(found) :], pages))
-        sequence.num_computed_tokens = (len(found) + len(pages)) * self.block_size
+        sequence.restores = tuple(t for own in self.managers for t in own.attach(sequence, keys))
+        sequence.num_computed_tokens = hit * self.block_size
+        ids = sequence.prompt.token_ids
+        ends = [ids.index(token) for token in self._message_end_ids if token in ids]
+        sequence.checkpoints |= {seen * self.block_size, min(ends, default=0)}
         return True
 
     def extend(self, sequence: Sequence, tokens: int) -> bool:
-        """Grows the sequence's block table to hold `tokens`. Returns False if the pool is full."""
-        return self.pool.extend_table(sequence.blocks, self.blocks_for(tokens))
+        """Makes room for the next chunk of `tokens` in all. Returns False if a pool is full."""
+        for manager in self.managers:
+            if not manager.can_extend(sequence, tokens):
+                return False
+        for manager in self.managers:
+            manager.extend(sequence, tokens)
+        return True
+
+    def place(self, sequence: Sequence, chunk: Chunk) -> Chunk:
+        """Gives a chunk its block tables. Call it after all of a step's other allocations."""
+        for manager in self.managers:
+            chunk = manager.place(sequence, chunk)
+        return chunk
 
     def advance(self, sequence: Sequence, computed: int) -> None:
-        """After a successful step, publishes the full blocks and frees those of rejected drafts."""
-        start = self._first_unwritten(sequence)
-        keys = self._keys(sequence, start, computed)
-        self.pool.publish_table(sequence.blocks, start // self.block_size, keys)
-        self._release(sequence, keep_blocks=self.blocks_for(sequence.num_tokens))
+        """After a successful step, publishes what it wrote and frees that of rejected drafts."""
+        for manager in self.managers:
+            manager.advance(sequence, computed)
+        self._release_pages(sequence)
         sequence.num_computed_tokens = computed
 
-    def detach(self, sequence: Sequence, lost_pages: Collection[int] = ()) -> None:
-        """Frees a sequence's blocks. Published ones stay cached, except for `lost_pages`."""
-        for page in lost_pages:
-            self.swap.pages.withdraw(page)
-        self._release(sequence, keep_blocks=0)
+    def detach(self, sequence: Sequence, failed: Collection[Transfer] = ()) -> None:
+        """Frees a sequence's blocks. Published ones stay cached, but not pages that `failed`."""
+        for transfer in failed:
+            self._caches[transfer.kind].swap.pages.withdraw(transfer.page)
+        for manager in self.managers:
+            manager.detach(sequence)
+        self._release_pages(sequence)
         sequence.num_computed_tokens = 0
 
     def forget(self) -> None:
         """Empties both tiers of the prefix cache."""
-        self.pool.forget()
-        self.swap.pages.forget()
+        for cache in self._caches.values():
+            cache.forget()
+
+    def vacant(self) -> dict[CacheKind, list[range]]:
+        """Returns the blocks whose memory may be discarded."""
+        return {kind: cache.pool.vacant() for kind, cache in self._caches.items()}
 
     def check_invariants(self, running: Collection[Sequence]) -> None:
         """Asserts that the pools agree with the block tables. Call it between steps."""
-        self.pool.check_invariants(sequence.blocks for sequence in running)
-        self.swap.pages.check_invariants([])
-        assert all(len(s.blocks) <= self.blocks_for(s.num_tokens) for s in running)
+        for manager in self.managers:
+            holdings = manager.holdings()
+            assert holdings.keys() == set(running)
+            manager.pool.check_invariants(holdings.values())
+            manager.cache.swap.pages.check_invariants([])
+        tables = self.managers[0].holdings().items()
+        assert all(len(blocks) <= self.blocks_for(own.num_tokens) for own, blocks in tables)
 
-    def _release(self, sequence: Sequence, keep_blocks: int) -> None:
-        self.swap.pages.release([page for _, page in sequence.restores])
-        self.pool.release(sequence.blocks[keep_blocks:])
+    def _hit(self, keys: list[BlockKey]) -> tuple[int, int]:
+        """Returns after how many blocks all layers can resume, and full attention alone."""
+        seen = max(self.managers[0].hits(keys))
+        others = [manager.hits(keys[:seen]) for manager in self.managers[1:]]
+        return next(n for n in range(seen, -1, -1) if all(n in own for own in others)), seen
+
+    def _release_pages(self, sequence: Sequence) -> None:
+        for transfer in reversed(sequence.restores):
+            self._caches[transfer.kind].swap.pages.release([transfer.page])
         sequence.restores = ()
-        del sequence.blocks[keep_blocks:]
-
-    def _first_unwritten(self, sequence: Sequence) -> int:
-        return sequence.num_computed_tokens - len(sequence.restores) * self.block_size
 
     def _keys(self, sequence: Sequence, start: int, end: int) -> list[BlockKey]:
         """Returns the keys of the blocks that end in (start, end], or none if caching is off."""

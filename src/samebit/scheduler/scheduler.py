@@ -10,7 +10,7 @@ from samebit.scheduler.block_tables import BlockTables
 from samebit.scheduler.budget import SchedulerLimits, StepBudget
 from samebit.scheduler.sequence import Finish, Sequence
 from samebit.scheduler.waiting import WaitingQueue
-from samebit.step import Chunk, ChunkResult, StepPlan, StepResult
+from samebit.step import Chunk, ChunkResult, StepPlan, StepResult, Transfer
 
 # Returns draft tokens, given the most that each decoding sequence could use and the number of rows
 # already in the step. Nothing that it returns can change an answer.
@@ -74,11 +74,11 @@ class Scheduler:
         assert sequence.num_tokens and self.tables.blocks_for(longest) <= self.pool.capacity
         self.waiting.add(sequence)
 
-    def remove(self, sequence: Sequence, lost_pages: Collection[int] = ()) -> None:
+    def remove(self, sequence: Sequence, failed: Collection[Transfer] = ()) -> None:
         """Removes a sequence, if it is still there, and frees its blocks. Only between steps."""
         self.waiting.discard(sequence)
         self.running.pop(sequence.id, None)
-        self.tables.detach(sequence, lost_pages)
+        self.tables.detach(sequence, failed)
 
     def schedule(self, propose: Propose | None = None) -> StepPlan:
         preemptions = self.counts.preemptions
@@ -92,14 +92,17 @@ class Scheduler:
         if self.waiting and self.counts.preemptions == preemptions:
             ends |= self._admit(budget)
         drafts = self._draft(propose, ends, budget.tokens)
-        chunks = (sequence.chunk(end, drafts.get(sequence, ())) for sequence, end in ends.items())
-        return StepPlan(tuple(chunks), self.tables.swap.spills)
+        chunks = tuple(
+            self.tables.place(sequence, sequence.chunk(end, drafts.get(sequence, ())))
+            for sequence, end in ends.items()
+        )
+        return StepPlan(chunks, self.tables.spills)
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Progress]:
         """Returns the progress of each chunk, in the plan's order."""
-        self.tables.swap.commit_spills(result.lost_pages)
-        self.counts.swapped_out_blocks += len(plan.spills) - len(result.lost_pages)
-        self.counts.swap_failures += len(result.lost_pages)
+        self.tables.commit_spills(set(result.failed_spills))
+        self.counts.swapped_out_blocks += len(plan.spills) - len(result.failed_spills)
+        self.counts.swap_failures += len(result.failed_spills)
         progress = list(map(self._commit_chunk, plan.chunks, result.chunks))
         for step in progress:
             if step.finish or step.error:
@@ -109,9 +112,7 @@ class Scheduler:
     def check_invariants(self) -> None:
         self.tables.check_invariants(self.running.values())
         assert len(self.running) <= min(self.limits.max_sequences, self.limits.max_step_tokens)
-        assert not any(
-            sequence.blocks or sequence.num_computed_tokens for sequence in self.waiting.values()
-        )
+        assert not any(sequence.num_computed_tokens for sequence in self.waiting.values())
 
     def _make_room(self, sequence: Sequence) -> None:
         """Allocates blocks for new tokens. It preempts the least urgent and youngest, even this."""
@@ -119,15 +120,15 @@ class Scheduler:
             self._requeue(max(reversed(self.running.values()), key=lambda own: own.priority))
             self.counts.preemptions += 1
 
-    def _requeue(self, sequence: Sequence, lost_pages: Collection[int] = ()) -> None:
+    def _requeue(self, sequence: Sequence, failed: Collection[Transfer] = ()) -> None:
         """Moves a sequence to the head of the queue. It will resume from the prefix cache."""
-        self.remove(sequence, lost_pages)
+        self.remove(sequence, failed)
         self.waiting.add(sequence, first=True)
 
     def _admit(self, budget: StepBudget) -> dict[Sequence, int]:
         """Starts waiting sequences. Returns the position where each one's chunk ends."""
         running, tables, limits, ends = self.running.values(), self.tables, self.limits, {}
-        pending_keys = {key for sequence in running for key in tables.unwritten_keys(sequence)}
+        writers = {key: sequence for sequence in running for key in tables.unwritten_keys(sequence)}
         lookups, listed = 0, sum(sequence.num_listed_ids for sequence in running)
         fair_share = limits.max_step_listed_ids // limits.max_sequences
         for sequence in islice(self.waiting.values(), limits.max_sequences - len(running)):
@@ -139,12 +140,12 @@ class Scheduler:
             if lists_too_many or not sequence.can_sample():
                 continue  # it keeps its place
             lookups += tables.blocks_for(sequence.num_tokens)
-            if tables.should_wait(sequence, pending_keys):
+            if tables.waits(sequence, writers):
                 continue
             if not tables.attach(sequence):
                 break
             ends[sequence] = budget.take(sequence)
-            pending_keys.update(tables.unwritten_keys(sequence))
+            writers |= dict.fromkeys(tables.unwritten_keys(sequence), sequence)
             listed += sequence.num_listed_ids
         for sequence in ends:
             self.waiting.discard(sequence)
@@ -184,10 +185,10 @@ class Scheduler:
 
     def _commit_chunk(self, chunk: Chunk, result: ChunkResult) -> Progress:
         sequence = self.running[chunk.sequence_id]
-        if result.lost_pages:
-            self.counts.swap_failures += len(result.lost_pages)
-            self._requeue(sequence, result.lost_pages)
-        if result.lost_pages or result.error:
+        if result.failed_restores:
+            self.counts.swap_failures += len(result.failed_restores)
+            self._requeue(sequence, result.failed_restores)
+        if result.failed_restores or result.error:
             return Progress(sequence, error=result.error)
         scores = sum(
             not isinstance(request.token, SamplerInput) for request in chunk.logits_requests

@@ -27,7 +27,7 @@ class StopChecker(Protocol):
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
-    """One choice of a request: its tokens, its block table and how far it has been computed.
+    """One choice of a request: its tokens, and how far it has been computed.
 
     Every step moves `num_computed_tokens` toward `num_tokens`, in prefill and decode alike.
     """
@@ -45,9 +45,10 @@ class Sequence:
     priority: int = 0  # lower runs sooner
 
     output_ids: list[int] = field(default_factory=list)
-    num_computed_tokens: int = 0  # whose keys and values are in `blocks` or `restores`
-    blocks: list[int] = field(default_factory=list)
-    restores: tuple[Transfer, ...] = ()  # the last computed blocks, if they are still in swap
+    num_computed_tokens: int = 0
+    restores: tuple[Transfer, ...] = ()  # computed blocks that are still in swap
+    # Positions from which other sequences may want to resume, in windowed or recurrent layers.
+    checkpoints: set[int] = field(default_factory=set)
     scored: int = 0  # prompt positions whose logits have been scored
     cached_tokens: int | None = None  # the prefix cache hit of the first chunk
     _later_keys: list[BlockKey] = field(default_factory=list)  # of the blocks that hold output
@@ -107,7 +108,7 @@ class Sequence:
         return self.sampler_builder.after(self.output_ids, drafts)
 
     def chunk(self, end: int, drafts: abc.Sequence[int] = ()) -> Chunk:
-        """Returns the chunk that computes up to `end`, and then the drafts.
+        """Returns the chunk that computes up to `end`, and then the drafts, without block tables.
 
         Its logits requests score prompt tokens first, and then sample.
         """
@@ -125,6 +126,4 @@ class Sequence:
                 for row, d in enumerate(sampler_builder, end - 1 - start)
             )
         model_input = self.input(start, end + len(drafts), drafts)
-        return Chunk(
-            self.id, model_input, tuple(self.blocks), tuple(requests), len(drafts), self.restores
-        )
+        return Chunk(self.id, model_input, (), tuple(requests), len(drafts), self.restores)

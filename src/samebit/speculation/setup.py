@@ -16,16 +16,20 @@ from samebit.loading.sources import Source, find_model, ordinary_tokens, setting
 from samebit.loading.weights import WeightLoader
 from samebit.models.config import DecoderConfig
 from samebit.models.mlp_speculator import MlpSpeculator, MlpSpeculatorConfig
-from samebit.runner.runner import MemoryPlan, Runner, kv_block_bytes
+from samebit.runner.caches import cache_bytes
+from samebit.runner.runner import Runner
+from samebit.scheduler.caches.recurrent import MAX_DRAFTS
 from samebit.speculation.config import SpeculativeConfig
 from samebit.speculation.draft_model import DraftModelDrafter
 from samebit.speculation.drafter import Drafter
 from samebit.speculation.mlp import MlpDrafter
 from samebit.speculation.ngram import NgramDrafter
 from samebit.speculation.speculator import Speculator
+from samebit.step import MemoryPlan, PerKind
 
 DEFAULT_LOOKUP = (2, 6)
 DEFAULT_TOKENS = 8
+_RECURRENT_SEQUENCES = 4  # how many a recurrent draft model can fully draft for at once
 
 
 class TargetModel(NamedTuple):
@@ -33,7 +37,7 @@ class TargetModel(NamedTuple):
 
     config: DecoderConfig
     tokenizer: Source
-    weight_bytes: int
+    weight_bytes: int  # that one token reads
     backend: Backend
     kv_format: KVFormat
     block_size: int
@@ -49,10 +53,12 @@ class PendingSpeculator(NamedTuple):
     weights: WeightLoader | None = None
     block_bytes: int = 0
     watch: AbstractContextManager[object] = nullcontext()  # detects changes to the drafter's files
+    state_bytes: int = 0
 
     @property
-    def weight_bytes(self) -> int:
-        return self.weights.size_bytes if self.weights else 0
+    def fixed_bytes(self) -> int:
+        """The memory that does not grow with the KV pool."""
+        return self.state_bytes + (self.weights.size_bytes if self.weights else 0)
 
     def finish(self, plan: MemoryPlan, vocab_size: int, threads: int) -> Speculator:
         """Reads the drafter's weights, once the KV pool has been sized."""
@@ -118,15 +124,22 @@ def _draft_model(
     if not agrees:
         raise ConfigError(f"The draft model {brief(config.model)} has another vocabulary.")
     model, weights = open_model(source, settings, backend)
-    cost = weights.size_bytes / target.weight_bytes
+    cost = (weights.size_bytes - weights.unused_bytes) / target.weight_bytes
+    max_drafts = config.num_speculative_tokens or DEFAULT_TOKENS
+    sizes = cache_bytes(model.cache_specs, backend, target.kv_format, target.block_size)
+    slots = _RECURRENT_SEQUENCES * (min(max_drafts, MAX_DRAFTS) + 2) if sizes.state else 0
+
+    def make(plan: MemoryPlan) -> Drafter:
+        own = plan._replace(window=None, window_blocks=0, state_slots=slots, swap_pages=PerKind())
+        return DraftModelDrafter(Runner(model, backend, own), settings.config.vocab_size, cost)
+
     return PendingSpeculator(
         f"the draft model {config.model}",
-        config.num_speculative_tokens or DEFAULT_TOKENS,
-        lambda plan: DraftModelDrafter(
-            Runner(model, backend, plan._replace(swap_pages=0)), settings.config.vocab_size, cost
-        ),
+        max_drafts,
+        make,
         weights,
-        kv_block_bytes(model.cache_specs, backend, target.kv_format, target.block_size),
+        sizes.full + sizes.window,
+        state_bytes=slots * sizes.state,
     )
 
 

@@ -12,6 +12,7 @@ from samebit.backends.base import (
     Matrix,
     Memory,
     Ops,
+    RecurrentSpec,
     Tensor,
     WeightType,
 )
@@ -34,6 +35,7 @@ class CpuBackend:
 
     arithmetic = "f32-v1"
     torch_device = None
+    frees_windows = True
 
     def __init__(self, kernel_set: str, threads: int, nodes: Sequence[int] = ()) -> None:
         """Weights are spread over the NUMA `nodes`, if any are given."""
@@ -71,13 +73,19 @@ class CpuBackend:
     def kv_layer(self, shape: KVShape, kv_format: KVFormat, slots: int) -> _native.KVLayer:
         return _native.KVLayer(_native.CacheType[kv_format], slots, *shape)
 
+    def state_bytes(self, spec: RecurrentSpec) -> int:
+        return _native.StateLayer.bytes_per_slot(*spec[1:])
+
+    def state_layer(self, spec: RecurrentSpec, slots: int) -> _native.StateLayer:
+        return _native.StateLayer(slots, *spec[1:])
+
     def compile(
         self, forward: Callable[[Ops], Tensor], max_rows: int, *, requested_rows_only: bool = False
     ) -> "CpuForward":
         recorder, program = Recorder(), _native.Program(self.device, max_rows)
         result = forward(recorder)
         if requested_rows_only:
-            recorder.narrow_after_attention(result)
+            recorder.narrow_after_caches(result)
         output = recorder.emit(program, result, max_rows)
         return CpuForward(self.device, program, output, requested_rows_only=requested_rows_only)
 
@@ -108,6 +116,8 @@ class CpuForward:
                 chunk.input.start,
                 chunk.input.token_ids,
                 chunk.blocks,
+                chunk.window,
+                chunk.states,
                 [(span.start, span.data) for span in chunk.input.embeddings],
                 adapters[chunk.input.adapter].native if chunk.input.adapter else None,
             )
@@ -128,12 +138,16 @@ class CpuForward:
         return self._program.run(inputs, block_size, kept)
 
     def sample(
-        self, head: Matrix, requests: Sequence[LogitsRequest], join: Collective | None = None
+        self,
+        head: Matrix,
+        requests: Sequence[LogitsRequest],
+        join: Collective | None = None,
+        cap: float | None = None,
     ) -> Sequence[SamplerOutput | None]:
         placed = [
             (self._output_rows[row], token, num_logprobs) for row, token, num_logprobs in requests
         ]
-        samples = self._device.sample(native_matrix(head), self._output, placed, join)
+        samples = self._device.sample(native_matrix(head), self._output, placed, join, cap)
         return [_plain(sample, request) for sample, request in zip(samples, requests, strict=True)]
 
     def output(self, rows: Sequence[int]) -> Floats:

@@ -7,15 +7,18 @@ from functools import cache
 from typing import NamedTuple
 
 from samebit.backends.base import (
+    AttentionSpec,
+    CacheLayer,
     Collective,
+    DeltaRule,
     Elementwise,
     Floats,
     KeyBias,
-    KVLayer,
     Linear,
     Matrix,
     Norm,
     Rotary,
+    Routing,
 )
 from samebit.backends.cpu import _native
 
@@ -46,8 +49,8 @@ class Recorder:
         self._rotary = cache(lambda rotary: _native.Rotary(*rotary))  # layers share its table
         self._rotations: dict[Rotary, Value] = {}  # the cosines and sines of the batch's positions
 
-    def embed(self, table: Matrix) -> Value:
-        return self._record(native_matrix(table).inputs, _native.Program.embed, table)
+    def embed(self, table: Matrix, scale: float = 1.0) -> Value:
+        return self._record(native_matrix(table).inputs, _native.Program.embed, table, scale)
 
     def linear(self, x: Value, *layers: Linear) -> Sequence[Value]:
         weights = [native_matrix(layer.weight) for layer in layers]
@@ -60,37 +63,68 @@ class Recorder:
         return self._record(x.width, _native.Program.norm, kind, x, weight, epsilon)
 
     def elementwise(self, kind: Elementwise, a: Value, b: Value) -> Value:
-        return self._record(a.width, _native.Program.elementwise, kind, a, b)
+        return self._record(b.width, _native.Program.elementwise, kind, a, b)
 
-    def rope(self, x: Value, rotary: Rotary) -> Value:
+    def scale(self, x: Value, factor: float) -> Value:
+        return self._record(x.width, _native.Program.scale, x, factor)
+
+    def columns(self, x: Value, taken: range, period: int) -> Value:
+        width = x.width // period * len(taken)
+        return self._record(width, _native.Program.columns, x, taken.start, len(taken), period)
+
+    def rope(self, x: Value, rotary: Rotary, head_dim: int) -> Value:
         if rotary not in self._rotations:
             width, table = 2 * len(rotary.turns), self._rotary(rotary)
             self._rotations[rotary] = self._record(width, _native.Program.rotations, table)
-        return self._record(x.width, _native.Program.rope, x, self._rotations[rotary])
+        return self._record(x.width, _native.Program.rope, x, self._rotations[rotary], head_dim)
 
     def attention(
         self,
         queries: Value,
-        keys: Value,
-        values: Value,
-        cache: KVLayer,
-        window: int | None,
-        key_bias: KeyBias | None,
+        keys: Value | None,
+        values: Value | None,
+        cache: CacheLayer,
+        spec: AttentionSpec,
+        key_bias: KeyBias | None = None,
+        sinks: Floats | None = None,
     ) -> Value:
         assert isinstance(cache, _native.KVLayer), "the cache belongs to another back end"
         bias = None
         if key_bias and cache.type is _native.CacheType.fp8:
             bias = (key_bias.values, self._rotary(key_bias.rotary))
-        arguments = (queries, keys, values, cache, window, bias)
+        arguments = (queries, keys, values, cache, spec.window, spec.scale, bias, sinks)
         return self._record(queries.width, _native.Program.attention, *arguments)
+
+    def gated_delta(
+        self, mixed: Value, steps: Value, strengths: Value, state: CacheLayer, rule: DeltaRule
+    ) -> Value:
+        heads = rule.heads or range(rule.spec.value_heads)
+        weights = (rule.filters.reshape(-1), rule.rates, rule.step_biases)
+        arguments = (mixed, steps, strengths, state, heads.start, *weights)
+        width = len(heads) * rule.spec.value_dim
+        return self._record(width, _native.Program.gated_delta, *arguments)
+
+    def route(self, logits: Value, routing: Routing) -> Value:
+        arguments = (logits, routing.renormalizes, routing.scales)
+        return self._record(2 * routing.chosen, _native.Program.route, *arguments)
+
+    def expert_linear(self, x: Value, routes: Value, *layers: Sequence[Linear]) -> Sequence[Value]:
+        experts = [tuple(zip(*layer, strict=True)) for layer in layers]
+        outputs = [Value(routes.width // 2 * layer[0].weight.outputs) for layer in layers]
+        arguments = (x, routes, experts, outputs)
+        self._ops.append(_Op(_native.Program.expert_linear, arguments, (*outputs,)))
+        return outputs
+
+    def combine(self, x: Value, routes: Value) -> Value:
+        return self._record(x.width // (routes.width // 2), _native.Program.combine, x, routes)
 
     def collective(self, x: Value, collective: Collective) -> Value:
         return self._record(collective.width, _native.Program.collective, x, collective.function)
 
-    def narrow_after_attention(self, result: Value) -> None:
-        """Drops unrequested rows after the last attention, where no row depends on another."""
-        methods = [op.method for op in self._ops]
-        cut = len(methods) - methods[::-1].index(_native.Program.attention)
+    def narrow_after_caches(self, result: Value) -> None:
+        """Drops unrequested rows after the last op in which one row depends on another."""
+        mixing = (_native.Program.attention, _native.Program.gated_delta)
+        cut = 1 + max(index for index, op in enumerate(self._ops) if op.method in mixing)
         made = {value for op in self._ops[:cut] for value in op.outputs}
         read = [value for op in self._ops[cut:] for value in _values_in(op.arguments)]
         live = [value for value in dict.fromkeys([*read, result]) if value in made]

@@ -117,6 +117,32 @@ def _fp8_attention(ops: Any, length: int, window: int | None, *, biased: bool) -
     return ops.attention(numbers(length, 4, 18, scale=8), keys, values, window, "fp8", bias)
 
 
+def _activations(ops: Any) -> object:
+    gate, up = numbers(3, 99, scale=16), numbers(3, 99, scale=8)
+    kinds = ("multiply", "sigmoid_gate", "geglu", "clamped_swiglu")
+    return np.vstack([*(ops.elementwise(kind, gate, up) for kind in kinds), ops.scale(up, 0.3)])
+
+
+def _sinks(ops: Any) -> object:
+    keys, values = numbers(20, 2, 18, scale=4), numbers(20, 2, 18, scale=2)
+    queries = ops.rope(numbers(20, 4, 18), 0, [0.1, 0.01], 1.0)
+    return ops.attention(queries, keys, values, 9, scale=0.3, sinks=numbers(4, scale=4))
+
+
+def _mixture(ops: Any) -> object:
+    """The logits are rounded, so that some tie."""
+    x, logits = numbers(9, 137), np.round(numbers(9, 5, scale=4))
+    matrices = [*numbers(5, 35, 137)]
+    every = ops.mixture(x, logits, matrices, 3, renormalizes=False)
+    return np.vstack([every, ops.mixture(x[:1], logits[:1], matrices, 2, scales=numbers(5))])
+
+
+def _gated_delta(ops: Any) -> object:
+    mixed, gates = numbers(21, 2 * 19 + 2 * 70, scale=2), numbers(2, 21, 2, scale=4)
+    weights = (numbers(4, mixed.shape[1]), np.abs(numbers(2)), numbers(2, scale=2))
+    return ops.gated_delta(mixed, *gates, *weights, 1, 19)
+
+
 def _adapted(ops: Any) -> object:
     return ops.linear_adapted(
         numbers(3, 137), numbers(35, 137), numbers(5, 137), numbers(35, 5), 0.3
@@ -189,6 +215,15 @@ CASES = (
     ),
     Case("processed logprobs under a mask", "bd96839f8f55b97e", _processed),
     Case("linear, int16 and int4", "c345e5ef81e3e296", _rounded),
+    Case("activations", "819b3237c05fd6fe", _activations),
+    Case("attention with sinks, and rope on a part", "a2551d42f429b896", _sinks),
+    Case("experts", "bd7fcf4a51da49a3", _mixture),
+    Case("gated delta", "db27495088f5d74d", _gated_delta),
+    Case(
+        "logprobs under a cap",
+        "8566a3cddb804345",
+        lambda ops: ops.logprobs(numbers(333, scale=16), 5.0),
+    ),
     _integer_case(
         "integers",
         "4ca1232ee89081e4",

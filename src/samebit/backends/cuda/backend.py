@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NoReturn
 
 import torch
 import triton
@@ -16,6 +17,7 @@ from samebit.backends.base import (
     Matrix,
     Memory,
     Ops,
+    RecurrentSpec,
     Tensor,
     WeightType,
 )
@@ -25,7 +27,7 @@ from samebit.backends.cuda.batch import Batch
 from samebit.backends.cuda.graphs import Graphs
 from samebit.backends.cuda.interpreter import InterpretedGraphs
 from samebit.backends.cuda.kernels import linear
-from samebit.backends.cuda.program import Program, run_collective
+from samebit.backends.cuda.program import Program, lacking, run_collective
 from samebit.backends.cuda.tensors import (
     CudaAdapter,
     CudaKVLayer,
@@ -44,6 +46,8 @@ _LIVE_TENSORS = 8  # the most tensors that a pass holds at once
 
 class CudaBackend:
     """The `Backend` that runs Triton kernels on one GPU."""
+
+    frees_windows = False
 
     def __init__(self, device: torch.device, *, eager: bool, step_values: int = 0) -> None:
         """`step_values` is the number of elements in the largest tensor that a step can make."""
@@ -77,6 +81,12 @@ class CudaBackend:
 
     def kv_layer(self, shape: KVShape, kv_format: KVFormat, slots: int) -> CudaKVLayer:
         return CudaKVLayer(self.torch_device, shape, kv_format, slots)
+
+    def state_bytes(self, spec: RecurrentSpec) -> NoReturn:
+        raise lacking("gated_delta")
+
+    def state_layer(self, spec: RecurrentSpec, slots: int) -> NoReturn:
+        raise lacking("gated_delta")
 
     def page_store(self, page_bytes: int) -> PinnedPages:
         return PinnedPages(page_bytes, pinned=self._is_real)
@@ -116,8 +126,13 @@ class CudaForward:
         return [row for row, flag in enumerate(batch.non_finite[: shape.rows].tolist()) if flag]
 
     def sample(
-        self, head: Matrix, requests: Sequence[LogitsRequest], join: Collective | None = None
+        self,
+        head: Matrix,
+        requests: Sequence[LogitsRequest],
+        join: Collective | None = None,
+        cap: float | None = None,
     ) -> Sequence[SamplerOutput | None]:
+        assert cap is None, "only families that need other ops have a cap"
         samples = []
         for start in range(0, len(requests), _LOGIT_ROWS):
             some = requests[start : start + _LOGIT_ROWS]

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 import torch
 
 from samebit.backends.base import (
+    AttentionSpec,
+    CacheLayer,
     Collective,
     Elementwise,
     Floats,
     KeyBias,
-    KVLayer,
     Linear,
     Matrix,
     Norm,
@@ -55,7 +56,9 @@ class Program:
                     del values[each]
         return values[result]
 
-    def embed(self, table: Matrix) -> int:
+    def embed(self, table: Matrix, scale: float = 1.0) -> int:
+        if scale != 1:
+            raise lacking("scale")
         own, vocabulary = cuda_matrix(table), min(self.bounds.vocabulary, table.outputs)
         self.bounds = self.bounds._replace(vocabulary=vocabulary, width=table.inputs)
         return self._record(
@@ -76,7 +79,9 @@ class Program:
         kernel = _kernel(kind)
         return self._record(lambda _, a, b: kernel(a, b), a, b)
 
-    def rope(self, x: int, rotary: Rotary) -> int:
+    def rope(self, x: int, rotary: Rotary, head_dim: int) -> int:
+        if head_dim != 2 * len(rotary.turns):
+            raise lacking("rope on a part of each head")
         if rotary not in self._rotations:
             turns, magnitude = self._turns(rotary), float(rotary.magnitude)
             self._rotations[rotary] = self._record(
@@ -89,12 +94,15 @@ class Program:
     def attention(
         self,
         queries: int,
-        keys: int,
-        values: int,
-        cache: KVLayer,
-        window: int | None,
-        key_bias: KeyBias | None,
+        keys: int | None,
+        values: int | None,
+        cache: CacheLayer,
+        spec: AttentionSpec,
+        key_bias: KeyBias | None = None,
+        sinks: Floats | None = None,
     ) -> int:
+        if keys is None or values is None or spec.scale is not None or sinks is not None:
+            raise lacking("attention with sinks, its own scale or a shared cache")
         assert isinstance(cache, CudaKVLayer), "the cache belongs to another back end"
         self.bounds = self.bounds._replace(slots=min(self.bounds.slots, cache.slots))
         bias = kv_cache.RotatedBias()
@@ -108,9 +116,23 @@ class Program:
             view: View, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
         ) -> torch.Tensor:
             kv_cache.write(keys, values, cache.cache, bias, view.places, view.batch.non_finite)
-            return attention.attend(queries, cache.cache, bias, view.chunks, window)
+            return attention.attend(queries, cache.cache, bias, view.chunks, spec.window)
 
         return self._record(run, queries, keys, values)
+
+    def scale(self, *_: object) -> NoReturn:
+        raise lacking("scale")
+
+    def columns(self, *_: object) -> NoReturn:
+        raise lacking("columns")
+
+    def gated_delta(self, *_: object) -> NoReturn:
+        raise lacking("gated_delta")
+
+    def route(self, *_: object) -> NoReturn:
+        raise lacking("route, for a mixture of experts")
+
+    expert_linear = combine = route
 
     def collective(self, x: int, collective: Collective) -> int:
         return self._record(lambda _, x: run_collective(x, collective), x)
@@ -140,9 +162,13 @@ class Program:
         return self._to_device(np.array(turns, np.uint64).view(np.int64))
 
 
+def lacking(op: str) -> ConfigError:
+    return ConfigError(f"--device cuda lacks the op {op}, which this model needs.")
+
+
 def _kernel(kind: Elementwise | Norm) -> Callable[..., torch.Tensor]:
     if not hasattr(rowwise, kind):
-        raise ConfigError(f"--device cuda lacks the op {kind}, which this model needs.")
+        raise lacking(kind)
     return cast(Callable[..., torch.Tensor], getattr(rowwise, kind))
 
 

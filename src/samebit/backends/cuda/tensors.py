@@ -114,7 +114,7 @@ class CudaAdapter:
 
 
 class CudaKVLayer:
-    """One layer's KV cache in GPU memory. Implements `KVLayer`."""
+    """One layer's KV cache in GPU memory. Implements `CacheLayer`."""
 
     def __init__(
         self, device: torch.device, shape: KVShape, kv_format: KVFormat, slots: int

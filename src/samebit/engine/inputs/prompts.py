@@ -99,6 +99,11 @@ def read_prompt(
         ids = tokenizer.gather(runs, add_special_tokens=add_special_tokens, most=most)
     else:
         ids = []
+    if spans and not model.takes_embeddings:
+        raise InvalidRequestError(
+            "This model's layers also read each token's id, so it takes no prompt embeddings.",
+            "input_embeddings" if "input_embeddings" in given else "prompt_embeds",
+        )
     if not ids:
         raise InvalidRequestError("The prompt is empty. It needs at least one token.", "prompt")
     model.check_ids("prompt", ids)

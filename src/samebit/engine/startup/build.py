@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from operator import mul
 from typing import NamedTuple, TypeAlias
 
 from samebit.backends.base import Backend, Memory
@@ -15,11 +15,13 @@ from samebit.engine.startup.devices import open_backend
 from samebit.engine.startup.memory import (
     check_context_limit,
     loading_within_memory,
+    pool_layout,
     size,
     size_pool,
     swap_pages,
 )
 from samebit.engine.startup.metadata import ModelMetadata, tokenizer_source
+from samebit.engine.startup.pools import PoolLayout
 from samebit.engine.startup.speculation import speculative_config
 from samebit.engine.startup.worker import (
     LoadResult,
@@ -30,12 +32,12 @@ from samebit.engine.startup.worker import (
 )
 from samebit.loading.model_config import ModelSettings
 from samebit.loading.sources import find_model
-from samebit.runner.runner import MemoryPlan
 from samebit.scheduler.block_tables import BlockTables
 from samebit.scheduler.budget import SchedulerLimits
 from samebit.scheduler.scheduler import Scheduler
 from samebit.speculation.config import SpeculativeConfig
 from samebit.speculation.setup import PendingSpeculator, TargetModel, prepare_speculator
+from samebit.step import MemoryPlan, PerKind
 
 OpenWorker: TypeAlias = Callable[[EngineArgs, ModelSettings, Backend, Memory], Worker]
 
@@ -84,8 +86,9 @@ def _build(
     drafter = None
     if speculation:
         tokenizer = tokenizer_source(args, find_model(args.model, args.revision, args.hub))
+        read_bytes = weight_bytes - sum(own.unused_bytes for own in worker.requirements)
         target = TargetModel(
-            config, tokenizer, weight_bytes, backend, kv_format, block_size, max_rows
+            config, tokenizer, read_bytes, backend, kv_format, block_size, max_rows
         )
         drafter = prepare_speculator(speculation, target, args.hub)
     plan = _plan_memory(args, worker.requirements, drafter, config.context_limit)
@@ -93,10 +96,9 @@ def _build(
     loaded, runner = worker.load(plan)
     input_processor = metadata.input_processor(loaded, plan.max_model_len, worker.prepare)
     tables = BlockTables(
-        blocks=plan.blocks,
-        block_size=block_size,
+        plan,
         caching=args.enable_prefix_caching,
-        swap_pages=plan.swap_pages,
+        message_end_ids=input_processor.model.eos_token_ids,
     )
     engine = Engine(
         input_processor.model,
@@ -104,10 +106,12 @@ def _build(
         runner,
         drafter.finish(plan, config.vocab_size, threads) if drafter else None,
     )
-    pool_bytes = plan.blocks * sum(requirements.block_bytes for requirements in worker.requirements)
+    counts = plan.capacities._replace(window=plan.window_blocks or plan.blocks)
+    pool_bytes = sum(sum(map(mul, counts, own.block_bytes)) for own in worker.requirements)
+    states = f" and {plan.state_slots} recurrent states" if plan.state_slots else ""
     summary = (
         f"Loaded {args.model} ({size(weight_bytes)}) in {time.monotonic() - started:.1f} s: "
-        f"{worker.description}, {kv_format} KV pool of {plan.blocks * block_size} tokens "
+        f"{worker.description}, {kv_format} KV pool of {plan.blocks * block_size} tokens{states} "
         f"(up to {size(pool_bytes)}), fingerprint {input_processor.model.fingerprint}."
     )
     if drafter:
@@ -122,16 +126,20 @@ def _plan_memory(
     model_limit: int,
 ) -> MemoryPlan:
     """Sizes the KV pool for the process that has room for the fewest blocks."""
-    weights, block, memory = min(
+
+    def layout_of(own: MemoryRequirements, args: EngineArgs = args) -> PoolLayout:
+        return pool_layout(args, own.block_bytes, own.window, model_limit)
+
+    own = min(
         requirements,
-        key=lambda own: (own.memory.available_bytes - own.weight_bytes) / own.block_bytes,
+        key=lambda own: layout_of(own).blocks_within(own.memory.available_bytes - own.weight_bytes),
     )
-    plan_for = partial(size_pool, memory=memory, model_limit=model_limit)
-    plan = plan_for(args, weight_bytes=weights, block_bytes=block)
+    plan = size_pool(args, own.memory, weight_bytes=own.weight_bytes, layout=layout_of(own))
     if drafter:  # it may shrink the pool, but not the context, which could change an answer
-        plan = plan_for(
-            replace(args, max_model_len=plan.max_model_len),
-            weight_bytes=weights + drafter.weight_bytes,
-            block_bytes=block + drafter.block_bytes,
-        )
-    return plan._replace(swap_pages=swap_pages(args, max(own.block_bytes for own in requirements)))
+        args, sizes = replace(args, max_model_len=plan.max_model_len), own.block_bytes
+        both = own._replace(block_bytes=sizes._replace(full=sizes.full + drafter.block_bytes))
+        weight_bytes = own.weight_bytes + drafter.fixed_bytes
+        plan = size_pool(args, own.memory, weight_bytes=weight_bytes, layout=layout_of(both, args))
+    largest = PerKind(*map(max, zip(*(own.block_bytes for own in requirements), strict=True)))
+    layout = layout_of(own._replace(block_bytes=largest), args)
+    return plan._replace(swap_pages=swap_pages(args, layout))

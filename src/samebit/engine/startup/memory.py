@@ -9,18 +9,17 @@ from contextlib import contextmanager, suppress
 from samebit.backends.base import Memory
 from samebit.backends.cpu import machine
 from samebit.engine.args import EngineArgs
+from samebit.engine.startup.pools import MAX_POOL_TOKENS, PoolLayout
 from samebit.engine.startup.worker import kv_format_of
 from samebit.errors import ConfigError, brief
-from samebit.runner.runner import MemoryPlan
+from samebit.step import MemoryPlan, PerKind
 
-MAX_POOL_TOKENS = 2**30  # the kernels number slots in 32 bits
 KV_SPACE_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_UTILIZATION = {"cpu": None, "cuda": 0.9}
-# A CPU's default pool holds this many whole contexts, or a full batch of sequences this long.
-_CONTEXTS, _SEQUENCE_TOKENS = 2, 256
+_CONTEXTS = 2  # a CPU's default pool holds this many whole contexts, or a full batch
 _MORE_MEMORY = "Free some memory, or raise the container's limit or ulimit."
 
 
@@ -32,15 +31,25 @@ def check_context_limit(args: EngineArgs, model_limit: int) -> None:
         )
 
 
+def pool_layout(
+    args: EngineArgs, block_bytes: PerKind, window: int | None, model_limit: int
+) -> PoolLayout:
+    context, max_rows = args.max_model_len or model_limit, args.max_num_batched_tokens
+    return PoolLayout(block_bytes, window, context, args.block_size, max_rows, args.max_num_seqs)
+
+
 def size_pool(
-    args: EngineArgs, memory: Memory, *, weight_bytes: int, block_bytes: int, model_limit: int
+    args: EngineArgs, memory: Memory, *, weight_bytes: int, layout: PoolLayout
 ) -> MemoryPlan:
     """Returns a plan without swap space. `memory` is measured before the weights are loaded."""
-    wanted = args.max_model_len or model_limit
-    blocks, remedy = _blocks(args, memory, weight_bytes, block_bytes, wanted)
-    blocks = min(blocks, MAX_POOL_TOKENS // args.block_size)
+    wanted = layout.context
+    blocks, remedy = _blocks(args, memory, weight_bytes, layout)
+    _, window_blocks, state_slots = layout.capacities(blocks)
     plan = MemoryPlan(
-        kv_format_of(args), blocks, args.block_size, args.max_num_batched_tokens, wanted
+        *(kv_format_of(args), blocks, args.block_size, args.max_num_batched_tokens, wanted),
+        window=layout.window if window_blocks else None,
+        window_blocks=window_blocks,
+        state_slots=state_slots,
     )
     if (tokens := blocks * args.block_size) >= wanted:
         return plan
@@ -53,66 +62,66 @@ def size_pool(
         "The KV pool holds %d tokens, and the model's context is %d. A request that needs more "
         "than the pool holds gets an error. Raise %s for a larger pool.",
         tokens,
-        model_limit,
+        wanted,
         remedy,
     )
     return plan._replace(max_model_len=tokens)
 
 
 def _blocks(
-    args: EngineArgs, memory: Memory, weight_bytes: int, block_bytes: int, context: int
+    args: EngineArgs, memory: Memory, weight_bytes: int, layout: PoolLayout
 ) -> tuple[int, str]:
     """Returns the number of blocks, and the name of the setting that would raise it."""
     free = memory.available_bytes - weight_bytes
-    if free < block_bytes:
+    if free < layout.pool_bytes(1):
         raise ConfigError(
             f"The model does not fit: its weights take {size(weight_bytes)}, and "
             f"{size(memory.available_bytes)} of memory is available. {_MORE_MEMORY}"
         )
-    if exact := _exact_size(args, block_bytes):
-        blocks, setting, value = exact
-        max_blocks = min(
-            MAX_POOL_TOKENS // args.block_size, (memory.total_bytes - weight_bytes) // block_bytes
-        )
-        if blocks > max_blocks:
+    if exact := _exact_size(args, layout):
+        blocks, asked_bytes, setting, value = exact
+        is_too_many = blocks * args.block_size > MAX_POOL_TOKENS
+        if is_too_many or asked_bytes > memory.total_bytes - weight_bytes:
             raise ConfigError(
-                f"{setting} {value} asks for {size(blocks * block_bytes)}, which "
+                f"{setting} {value} asks for {size(asked_bytes)}, which "
                 f"does not fit beside the weights in {size(memory.total_bytes)} of memory."
             )
         return blocks, setting
     if (fraction := args.gpu_memory_utilization or _DEFAULT_UTILIZATION[args.device]) is None:
-        return _default_blocks(args, free // block_bytes, context), "--gpu-memory-utilization"
-    if (budget := min(free, int(fraction * memory.total_bytes) - weight_bytes)) < block_bytes:
+        return _default_blocks(layout, free), "--gpu-memory-utilization"
+    budget = min(free, int(fraction * memory.total_bytes) - weight_bytes)
+    if not (blocks := layout.blocks_within(budget)):
         raise ConfigError(
             f"--gpu-memory-utilization {fraction} allows "
             f"{size(int(fraction * memory.total_bytes))}, "
             f"which leaves no room for a KV pool beside {size(weight_bytes)} of weights."
         )
-    return budget // block_bytes, "--gpu-memory-utilization"
+    return blocks, "--gpu-memory-utilization"
 
 
-def _exact_size(args: EngineArgs, block_bytes: int) -> tuple[int, str, str] | None:
-    """Returns the number of blocks if a setting fixes it, with that setting and its value."""
+def _exact_size(args: EngineArgs, layout: PoolLayout) -> tuple[int, int, str, str] | None:
+    """Returns the blocks and the bytes if a setting fixes them, with that setting and its value."""
     gib = kv_space_gib() if args.device == "cpu" else 0
     if (blocks := args.num_gpu_blocks_override) is not None:
-        return blocks, "--num-gpu-blocks-override", str(blocks)
+        return blocks, layout.pool_bytes(blocks), "--num-gpu-blocks-override", str(blocks)
     if count := args.kv_cache_memory_bytes:
         setting, value = "--kv-cache-memory-bytes", f"{count}"
     elif count := math.ceil(gib * 2**30):
         setting, value = KV_SPACE_VARIABLE, f"{gib} GiB"
     else:
         return None
-    if count < block_bytes:
-        raise ConfigError(f"{setting} {value} is less than a block of {block_bytes} bytes.")
-    return count // block_bytes, setting, value
+    if count < (least := layout.pool_bytes(1)):
+        states = ", with the fewest recurrent states" if layout.sizes.state else ""
+        raise ConfigError(f"{setting} {value} is less than a block of {least} bytes{states}.")
+    return layout.blocks_within(count), count, setting, value
 
 
-def _default_blocks(args: EngineArgs, free_blocks: int, context: int) -> int:
+def _default_blocks(layout: PoolLayout, free_bytes: int) -> int:
     """Returns a CPU's default: at most a quarter of free memory, or half for one context."""
-    context_blocks = math.ceil(context / args.block_size)
-    batch_blocks = args.max_num_seqs * math.ceil(min(context, _SEQUENCE_TOKENS) / args.block_size)
-    wanted = max(_CONTEXTS * context_blocks, batch_blocks)
-    return max(1, min(wanted, free_blocks // 4), min(context_blocks, free_blocks // 2))
+    context = layout.context_blocks
+    wanted = max(_CONTEXTS * context, layout.max_sequences * layout.sequence_blocks)
+    quarter, half = (layout.blocks_within(free_bytes // parts) for parts in (4, 2))
+    return max(1, min(wanted, quarter), min(context, half))
 
 
 def kv_space_gib() -> float:
@@ -142,13 +151,12 @@ def loading_within_memory() -> Iterator[None]:
         ) from error
 
 
-def swap_pages(args: EngineArgs, block_bytes: int) -> int:
-    pages = int(args.swap_space * 2**30) // block_bytes
-    if args.swap_space and not pages:
-        raise ConfigError(
-            f"--swap-space {args.swap_space} GiB is less than a block, {size(block_bytes)}."
-        )
-    return pages if args.enable_prefix_caching else 0
+def swap_pages(args: EngineArgs, layout: PoolLayout) -> PerKind:
+    pages = layout.swap_pages(int(args.swap_space * 2**30))
+    if args.swap_space and not any(pages):
+        least = size(min(filter(None, layout.block_bytes)))
+        raise ConfigError(f"--swap-space {args.swap_space} GiB is less than a block, {least}.")
+    return pages if args.enable_prefix_caching else PerKind()
 
 
 def size(count_bytes: int) -> str:

@@ -70,7 +70,8 @@ class ModelMetadata:
 
     def __init__(self, args: EngineArgs) -> None:
         source, self._args = find_model(args.model, args.revision, args.hub), args
-        self.settings = settings_of(source, args.config_overrides, _generation_options(args))
+        settings = settings_of(source, args.config_overrides, _generation_options(args))
+        self.settings = settings._replace(config=settings.config.within(args.max_model_len))
         source = tokenizer_source(args, source)
         origin = source.description.metadata if isinstance(source, GgufSource) else source.folder
         self._tokenizer = Tokenizer(origin)
@@ -108,6 +109,7 @@ class ModelMetadata:
             processed_logprobs=args.logprobs_mode == "processed_logprobs",
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
+            takes_embeddings=config.takes_embeddings,
             max_model_len=max_model_len,
             is_limited_by_pool=max_model_len < (args.max_model_len or config.context_limit),
             eos_token_ids=self._eos_token_ids,

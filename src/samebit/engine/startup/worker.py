@@ -13,15 +13,19 @@ from samebit.loading.model_loader import open_model
 from samebit.loading.sharding import ShardPlan
 from samebit.loading.sources import find_model
 from samebit.models.costs import ModelCosts
-from samebit.runner.runner import Compiler, Executor, MemoryPlan, Runner, kv_block_bytes
+from samebit.runner.caches import cache_bytes, freed_window
+from samebit.runner.runner import Compiler, Executor, Runner
+from samebit.step import MemoryPlan, PerKind
 
 
 class MemoryRequirements(NamedTuple):
     """One process's memory: what its weights and each KV block need, and what is available."""
 
     weight_bytes: int
-    block_bytes: int
+    block_bytes: PerKind
     memory: Memory  # measured before anything is loaded
+    window: int | None = None  # behind which windowed layers need no blocks
+    unused_bytes: int = 0  # of the weights, in the experts that one token does not use
 
 
 class LoadResult(NamedTuple):
@@ -67,10 +71,16 @@ class LocalWorker:
         self._cache_specs = (
             [*map(shard_plan.local_spec, model.cache_specs)] if shard_plan else model.cache_specs
         )
-        block_bytes = kv_block_bytes(
-            self._cache_specs, backend, kv_format_of(args), args.block_size
-        )
-        self.requirements = [MemoryRequirements(weights.size_bytes, block_bytes, memory)]
+        block_bytes = cache_bytes(self._cache_specs, backend, kv_format_of(args), args.block_size)
+        self.requirements = [
+            MemoryRequirements(
+                weights.size_bytes,
+                block_bytes,
+                memory,
+                freed_window(model.cache_specs, backend),
+                weights.unused_bytes,
+            )
+        ]
         self.description = backend.description
         self._model, self._weights, self._backend = model, weights, backend
         self._context_limit = settings.config.context_limit
@@ -82,7 +92,7 @@ class LocalWorker:
         layers = {name: linear.weight for name, linear in self._weights.linears.items()}
         shapes = {name: (weight.outputs, weight.inputs) for name, weight in layers.items()}
         costs = ModelCosts.of(
-            model, [*layers.values()], self._context_limit, backend, plan.kv_format
+            model, self._weights.usage(), self._context_limit, backend, plan.kv_format
         )
         runner = Runner(model, backend, plan, cache_specs=self._cache_specs, compiler=compiler)
         return LoadResult(backend.arithmetic, [digests], costs, shapes), runner

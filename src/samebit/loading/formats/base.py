@@ -73,7 +73,7 @@ class LoadPlan:
         backend: MatrixMaker,
         shard_plan: ShardPlan | None,
     ) -> None:
-        self.tensors = tensors
+        self.tensors = dict(tensors)
         self.readers: dict[str, TensorReader] = {}  # by their names in the digest
         self.heads: dict[str, Heads] = {}  # by module, for those whose outputs are attention heads
         self._backend = backend
@@ -86,9 +86,18 @@ class LoadPlan:
             raise ModelError(f"{name} is {tensor.dtype}, not one of {', '.join(dtypes)}.")
         if shape is not None and tensor.shape != shape:
             raise ModelError(
-                f"{name} has the shape {list(tensor.shape)}, but the config implies {list(shape)}."
+                f"{tensor.spelling} has the shape {list(tensor.shape)}, but the config implies "
+                f"{list(shape)}."
             )
         return tensor
+
+    def take(self, name: str, shape: tuple[int, ...], dtypes: Iterable[str]) -> StoredTensor:
+        """Like `find`, but removes the tensor, whose parts the caller will `add`."""
+        return self.tensors.pop(self.find(name, shape, dtypes).name)
+
+    def add(self, tensor: StoredTensor) -> None:
+        if self.tensors.setdefault(tensor.name, tensor) is not tensor:
+            raise ModelError(f"The checkpoint holds {tensor.name} twice, in two layouts.")
 
     def new_matrix(
         self,

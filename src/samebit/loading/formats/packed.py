@@ -73,7 +73,8 @@ class _Parts(NamedTuple):
 def packed_matrix(
     plan: LoadPlan, layout: PackedLayout, module: str, shape: tuple[int, int], *, has_bias: bool
 ) -> Matrix:
-    scheme, (outputs, inputs) = layout.scheme_of(module), shape
+    stored = next(plan.tensors[own] for end in CODE_NAMES if (own := module + end) in plan.tensors)
+    scheme, (outputs, inputs) = layout.scheme_of(stored.spelling.rpartition(".")[0]), shape
     group = min(scheme.group or inputs, inputs)
     groups, per_word = -(-inputs // group), 32 // scheme.bits
     input_words, output_words = -(-inputs // per_word), -(-outputs // per_word)

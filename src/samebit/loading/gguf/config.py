@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from samebit.errors import ModelError, brief
+from samebit.loading.gguf.architectures import OWN_FIELDS
 from samebit.loading.gguf.header import Metadata
 from samebit.loading.gguf.keys import MetadataReader
-from samebit.loading.gguf.source import GGUF_TRAITS, GgufDescription
+from samebit.loading.gguf.source import ARCHITECTURES, GgufDescription
 from samebit.loading.gguf.tensors import ROPE_DIVISORS
 from samebit.loading.gguf.vocabulary import TokenType
 from samebit.models.families import FAMILIES
@@ -46,13 +47,15 @@ def config_of(model: GgufDescription, overrides: Mapping[str, Any]) -> dict[str,
     """
     architecture, names = _architecture(model.metadata), model.tensor_names
     keys = MetadataReader(model.metadata, f"{architecture}.")
-    config: dict[str, Any] = {field: keys.need(key, int) for key, field in _SIZES.items()}
+    model_type, traits = ARCHITECTURES[architecture]
+    own = OWN_FIELDS[architecture](keys, model) if architecture in OWN_FIELDS else {}
+    config = own | {field: keys.need(key, int) for key, field in _SIZES.items() if field not in own}
     head_dim = keys.take("attention.key_length", int)
     if head_dim is None:
         head_dim = config["hidden_size"] // max(1, config["num_attention_heads"])
     tokens = MetadataReader(model.metadata, "tokenizer.ggml.").take_list("tokens", str)
     config |= {
-        "model_type": architecture,
+        "model_type": model_type,
         "vocab_size": keys.take("vocab_size", int) or len(tokens),
         "num_key_value_heads": keys.take("attention.head_count_kv", int),
         "head_dim": head_dim,
@@ -61,16 +64,16 @@ def config_of(model: GgufDescription, overrides: Mapping[str, Any]) -> dict[str,
         "rope_theta": keys.take("rope.freq_base", float),
         "eos_token_id": _stop_ids(model.metadata, architecture),
     }
-    fields = FAMILIES[architecture].config_class.model_fields
+    config |= own
+    fields = FAMILIES[config["model_type"]].config_class.model_fields
     config |= {field: name in names for field, name in _BIASES.items() if field in fields}
     config |= _window(keys, architecture, config["max_position_embeddings"])
     is_replaced = replaces_rope_scaling(overrides)
-    if not is_replaced:
-        config["rope_scaling"] = _rope_scaling(keys, model.rope_divisors)
+    if not is_replaced and "rope_scaling" not in own:
+        config["rope_scaling"] = _rope_scaling(keys, model.rope_divisors.get(ROPE_DIVISORS))
     neutral = _NEUTRAL | dict.fromkeys(("attention.value_length", "rope.dimension_count"), head_dim)
-    own_fields = GGUF_TRAITS[architecture].config_fields
     return config | {
-        own_fields.get(key, keys.prefix + key): value
+        traits.config_fields.get(key, keys.prefix + key): value
         for key, value in keys.left().items()
         if value != neutral.get(key) and not (is_replaced and key.startswith("rope.scal"))
     }
@@ -100,8 +103,8 @@ def _architecture(metadata: Metadata) -> str:
     general = MetadataReader(metadata, "general.")
     if (kind := general.take("type", str)) is not None and kind != "model":
         raise general.refusal("type", kind, f"{_NOT_MODELS.get(kind, '')}Give the file of a model.")
-    if (architecture := general.need("architecture", str)) not in GGUF_TRAITS:
-        why = f"samebit implements {', '.join(GGUF_TRAITS)}."
+    if (architecture := general.need("architecture", str)) not in ARCHITECTURES:
+        why = f"samebit implements {', '.join(ARCHITECTURES)}."
         raise general.refusal("architecture", architecture, _NOT_MODELS.get(architecture, "") + why)
     if (version := general.take("quantization_version", int)) not in (None, 2):
         raise general.refusal("quantization_version", version, "samebit reads version 2.")
@@ -158,7 +161,7 @@ def _rope_scaling(keys: MetadataReader, divisors: list[float] | None) -> dict[st
 def _stop_ids(metadata: Metadata, architecture: str) -> list[int]:
     keys = MetadataReader(metadata, "tokenizer.ggml.")
     named = [keys.take(f"{name}_token_id", int) for name in ("eos", "eot", "eom")]
-    stop_tokens = _STOP_TOKENS + GGUF_TRAITS[architecture].stop_tokens
+    stop_tokens = _STOP_TOKENS + ARCHITECTURES[architecture][1].stop_tokens
     tokens = zip(keys.take_list("tokens", str), keys.take_list("token_type", int), strict=False)
     return [
         *(token_id for token_id in named if token_id is not None),

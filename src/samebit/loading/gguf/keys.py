@@ -33,6 +33,22 @@ class MetadataReader:
             raise self.refusal(key, values, f"It must be an array of {kind.__name__}.")
         return values
 
+    def take_per_layer(self, key: str, layers: int) -> list[int]:
+        """Takes one integer for all layers, or an array with one for each."""
+        if type(self._left.get(key)) is not list:
+            return [self.need(key, int)] * layers
+        if len(values := self.take_list(key, int)) != layers:
+            raise self.refusal(key, values, "It must have an entry for each layer.")
+        return values
+
+    def peek(self, key: str) -> int:
+        """Returns an integer, or 0 if there is none, and leaves it to be taken."""
+        value = self._left.get(key)
+        return value if type(value) is int else 0
+
+    def assume(self, key: str, value: object) -> None:
+        self._left.setdefault(key, value)
+
     def need(self, key: str, kind: type[Value]) -> Value:
         if (value := self.take(key, kind)) is None:
             raise ModelError(f"The GGUF lacks {self.prefix}{key}.")

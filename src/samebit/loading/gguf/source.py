@@ -1,6 +1,6 @@
 """Opens a model that is in one GGUF file or split over several."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +10,16 @@ from samebit.errors import ModelError, brief
 from samebit.loading.checkpoint import StoredTensor
 from samebit.loading.file_watch import FileWatch, OpenFile
 from samebit.loading.gguf.header import Metadata, read_header
-from samebit.loading.gguf.tensors import ROPE_DIVISORS, GgufTensor, renamed
+from samebit.loading.gguf.tensors import DIVISORS, GgufTensor, renamed
+from samebit.models.config import DecoderConfig
 from samebit.models.families import FAMILIES
 
-GGUF_TRAITS = {name: family.gguf for name, family in FAMILIES.items() if family.gguf}
+# The `model_type` and the traits of each GGUF architecture.
+ARCHITECTURES = {
+    family.gguf.architecture or name: (name, family.gguf)
+    for name, family in FAMILIES.items()
+    if family.gguf
+}
 
 _MAX_DIVISORS = 512  # the number of RoPE pairs in the widest supported head
 
@@ -23,7 +29,7 @@ class GgufDescription(NamedTuple):
 
     metadata: Metadata
     tensor_names: frozenset[str]
-    rope_divisors: list[float] | None
+    rope_divisors: Mapping[str, list[float]]  # by tensor
 
 
 class GgufSource:
@@ -42,19 +48,20 @@ class GgufSource:
     def description(self) -> GgufDescription:
         with ExitStack() as stack:
             metadata, tensors = self._open(stack)
-            divisors = None
-            if stored := tensors.get(ROPE_DIVISORS):
+            divisors = {}
+            for stored in filter(None, map(tensors.get, DIVISORS)):
                 if stored.dtype != "F32" or len(stored.shape) > 1 or stored.rows > _MAX_DIVISORS:
-                    raise ModelError(f"{ROPE_DIVISORS} must be a short vector of F32.")
-                divisors = stored.floats().tolist()
+                    raise ModelError(f"{stored.name} must be a short vector of F32.")
+                divisors[stored.name] = stored.floats().tolist()
             return GgufDescription(metadata, frozenset(tensors), divisors)
 
-    def read_tensors(self, head_dim: int) -> dict[str, StoredTensor]:
+    def read_tensors(self, config: DecoderConfig) -> dict[str, StoredTensor]:
         """Reads the headers only. The files stay open until a `WeightLoader` has read them."""
         with ExitStack() as on_failure:
             metadata, tensors = self._open(on_failure)
-            is_interleaved = GGUF_TRAITS[str(metadata["general.architecture"])].interleaves_rope
-            found = renamed(tensors.values(), head_dim if is_interleaved else None)
+            _, traits = ARCHITECTURES[architecture := str(metadata["general.architecture"])]
+            has_drafters = bool(metadata.get(f"{architecture}.nextn_predict_layers"))
+            found = renamed(tensors.values(), traits, config, has_drafters=has_drafters)
             on_failure.pop_all()
         return found
 

@@ -1,7 +1,7 @@
 """Presents a GGUF's tensors with Hugging Face's names and row order."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,9 +10,16 @@ from numpy.typing import NDArray
 from samebit.errors import ModelError
 from samebit.loading.checkpoint import StoredTensor
 from samebit.loading.gguf.header import stored_bytes
+from samebit.loading.gguf.recurrent import restore_layer
+from samebit.loading.views import DerivedTensor
 from samebit.loading.weights import listed
+from samebit.models.base import GgufTraits
+from samebit.models.config import DecoderConfig
+from samebit.models.qwen3_5 import Qwen35Config
 
-ROPE_DIVISORS = "rope_freqs.weight"  # read into the config, and not as a weight
+# These are read into the config, and not as weights.
+DIVISORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+ROPE_DIVISORS, LONG_DIVISORS, SHORT_DIVISORS = DIVISORS
 
 _MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER_MODULES = {
@@ -22,8 +29,10 @@ _LAYER_MODULES = {
     **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
     **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
     **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
+    "ffn_gate_inp": "mlp.gate",
+    **{f"ffn_{x}_exps": f"mlp.experts.{x}_proj" for x in ("gate", "up", "gate_up", "down")},
 }
-_NAME = re.compile(r"(?:blk\.([0-9]+)\.)?(\w+)\.(weight|bias)")
+_NAME = re.compile(r"(?:blk\.([0-9]{1,9})\.)?(\w+)(\.\w+)?")
 
 
 @dataclass(frozen=True)
@@ -47,29 +56,46 @@ class GgufTensor(StoredTensor):
         rows[:] = heads.swapaxes(1, 2).reshape(-1)[skipped * size :][: len(rows)]
 
 
-def renamed(tensors: Iterable[GgufTensor], interleaved_rows: int | None) -> dict[str, StoredTensor]:
-    """Returns the tensors by their Hugging Face names.
-
-    `interleaved_rows` is the head size if the file permutes query and key rows, and otherwise None.
-    """
+def renamed(
+    tensors: Iterable[GgufTensor], traits: GgufTraits, config: DecoderConfig, *, has_drafters: bool
+) -> dict[str, StoredTensor]:
+    """Returns the tensors as transformers has them, without any layers that only draft tokens."""
     found: dict[str, StoredTensor] = {}
     unknown = []
     for tensor in tensors:
-        if name := _hugging_face_name(tensor.name):
-            is_rotated = name.split(".")[-2] in ("q_proj", "k_proj")
-            found[name] = replace(
-                tensor, name=name, interleaved_rows=interleaved_rows if is_rotated else None
-            )
-        elif tensor.name != ROPE_DIVISORS:
+        match = _NAME.fullmatch(tensor.name)
+        if has_drafters and match and int(match[1] or 0) >= config.num_hidden_layers:
+            continue
+        if match and (name := _hugging_face_name(match, traits.modules)):
+            own = replace(tensor, name=name, stored_name=tensor.name)
+            found[name] = _restored(own, traits, config.head_dim)
+        elif tensor.name not in DIVISORS:
             unknown.append(tensor.name)
     if unknown:
         raise ModelError(f"The GGUF holds tensors that samebit has no use for: {listed(unknown)}.")
+    if isinstance(config, Qwen35Config):
+        for name in [name for name in found if name.endswith(".linear_attn.A_log")]:
+            restore_layer(found, name.removesuffix(".A_log"), config.recurrent_spec)
     return found
 
 
-def _hugging_face_name(name: str) -> str | None:
-    if not (match := _NAME.fullmatch(name)):
-        return None
-    layer, module, kind = match.groups()
+def _hugging_face_name(match: re.Match[str], own: Mapping[str, str]) -> str | None:
+    layer, module, kind = match.groups("")
     prefix, modules = (f"model.layers.{layer}.", _LAYER_MODULES) if layer else ("", _MODULES)
-    return f"{prefix}{modules[module]}.{kind}" if module in modules else None
+    if whole := own.get(module + kind):
+        return prefix + whole
+    name = own.get(module) or modules.get(module)
+    return prefix + name + kind if name and kind in (".weight", ".bias") else None
+
+
+def _restored(tensor: GgufTensor, traits: GgufTraits, head_dim: int) -> StoredTensor:
+    module = tensor.name.rpartition(".")[0]
+    if traits.interleaves_rope and module.endswith((".q_proj", ".k_proj")):
+        return replace(tensor, interleaved_rows=head_dim)
+    if module.endswith(".shared_expert_gate"):
+        return replace(tensor, shape=(1, *tensor.shape)[-2:])  # some converters store a vector
+    if traits.adds_one_to_norms and module.endswith("norm") and "linear_attn" not in module:
+        if tensor.dtype != "F32":
+            raise ModelError(f"{tensor.spelling} is {tensor.dtype}, not F32.")
+        return DerivedTensor.of(tensor, lambda: tensor.floats() - np.float32(1))
+    return tensor

@@ -1,5 +1,7 @@
 """Normalization layers."""
 
+import numpy as np
+
 from samebit.backends.base import Ops, Tensor
 from samebit.models.base import Weights
 
@@ -13,3 +15,10 @@ class RMSNorm:
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         return ops.norm("rms_norm", x, self.weight, self.epsilon)
+
+
+class ZeroCenteredRMSNorm(RMSNorm):
+    """The same, with a weight that is stored less one."""
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.norm("rms_norm", x, self.weight + np.float32(1), self.epsilon)

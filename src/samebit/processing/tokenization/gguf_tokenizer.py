@@ -23,6 +23,7 @@ from samebit.processing.tokenization.split_rules import SPLIT_RULES
 MAX_PIECE_CHARACTERS = 256  # finding a piece's merges takes time quadratic in its length
 
 _REMEDY = "Give the original model's folder or Hub id as --tokenizer."
+_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # in Phi-3
 _SPECIAL_TOKENS = {
     **{name: f"{name}_token" for name in ("bos", "eos", "mask", "cls")},
     "unknown": "unk_token",
@@ -51,13 +52,14 @@ class _BaseTokenizer(NamedTuple):
 
 def rebuild_tokenizer(metadata: Metadata) -> Rebuilt:
     keys = MetadataReader(metadata, "tokenizer.ggml.")
-    if (kind := keys.take("model", str)) not in ("gpt2", "llama"):
-        raise keys.refusal("model", kind, f"samebit implements gpt2 and llama. {_REMEDY}")
+    if (kind := keys.take("model", str)) not in _KINDS:
+        raise keys.refusal("model", kind, f"samebit implements {', '.join(_KINDS)}. {_REMEDY}")
+    is_phi3 = kind == "llama" and metadata.get("general.architecture") == "phi3"
     vocabulary = read_vocabulary(keys)
     ids = {n: _special_id(keys, key, vocabulary) for key, n in _SPECIAL_TOKENS.items()}
     special = {name: vocabulary.tokens[i] for name, i in ids.items() if i is not None}
-    base = (_byte_level if kind == "gpt2" else _sentencepiece)(keys, vocabulary)
-    _add_tokens(base.inner, vocabulary)
+    base = (_phi3 if is_phi3 else _KINDS[kind])(keys, vocabulary)
+    _add_tokens(base.inner, vocabulary, strips=is_phi3)
 
     ends: dict[str, int] = {}
     for name, usual in (("bos_token", base.adds_bos), ("eos_token", False)):
@@ -130,6 +132,35 @@ def _sentencepiece(keys: MetadataReader, vocabulary: Vocabulary) -> _BaseTokeniz
     return _BaseTokenizer(inner, True, [merges, scheme])
 
 
+def _phi3(keys: MetadataReader, vocabulary: Vocabulary) -> _BaseTokenizer:
+    """The file does not say so, but a space goes before the text and after each marker.
+
+    The markers take any white space that follows them.
+    """
+    base = _sentencepiece(keys, vocabulary)
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    base.inner.normalizer, base.inner.pre_tokenizer = normalizers.Sequence(steps), None
+    return base
+
+
+def _gemma(keys: MetadataReader, vocabulary: Vocabulary) -> _BaseTokenizer:
+    """SentencePiece's conventions, with listed merges and no space before the text."""
+    keys.take("pre", str)
+    keys.take_list("scores", float)
+    if keys.take("add_space_prefix", bool):
+        raise keys.refusal("add_space_prefix", True, f"samebit lacks that for gemma4. {_REMEDY}")
+    merges = keys.take_list("merges", str)
+    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    inner = _bpe(vocabulary, pairs, byte_fallback=True)
+    inner.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    inner.decoder = decoders.Sequence(steps)
+    return _BaseTokenizer(inner, True, [merges])
+
+
+_KINDS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma}
+
+
 def _merges_by_score(vocabulary: Vocabulary, scores: list[float]) -> list[tuple[str, str]]:
     """Derives BPE merges from SentencePiece scores: every split of a piece, best piece first.
 
@@ -170,12 +201,17 @@ def _bpe(
     return tokenizers.Tokenizer(models.BPE(ids, merges, **options))
 
 
-def _add_tokens(inner: tokenizers.Tokenizer, vocabulary: Vocabulary) -> None:
+def _add_tokens(inner: tokenizers.Tokenizer, vocabulary: Vocabulary, *, strips: bool) -> None:
     tokens, types = vocabulary
     added = [token_id for token_id, kind in enumerate(types) if kind in ADDED_TYPES]
     inner.add_tokens(
         [
-            tokenizers.AddedToken(tokens[i], special=types[i] in SPECIAL_TYPES, normalized=False)
+            tokenizers.AddedToken(
+                tokens[i],
+                special=types[i] in SPECIAL_TYPES,
+                normalized=False,
+                rstrip=strips and tokens[i] not in _UNSTRIPPED,
+            )
             for i in added
         ]
     )

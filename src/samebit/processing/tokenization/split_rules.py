@@ -24,8 +24,9 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _by_letters(number: str) -> tuple[str]:
-    return (rf"{_ENDING}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+def _by_letters(number: str, letters: str = r"\p{L}") -> tuple[str]:
+    word = letters if letters == r"\p{L}" else f"[{letters}]"
+    return (rf"{_ENDING}|{_LEAD}{word}+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
 
 
 def _by_case(number: str, ending: str = "") -> tuple[str]:
@@ -42,6 +43,7 @@ _RULES = {
     ),
     ("dbrx", "smaug-bpe"): SplitRule(_by_letters(_DIGITS)),
     ("qwen2", "deepseek-r1-qwen"): SplitRule(_by_letters(_DIGIT), nfc=True),
+    ("qwen35",): SplitRule(_by_letters(_DIGIT, r"\p{L}\p{M}"), nfc=True),
     ("tekken", "pixtral"): SplitRule(_by_case(_DIGIT), ignore_merges=True, adds_bos=True),
     ("gpt-4o", "llama4"): SplitRule(_by_case(_DIGITS, f"{_ENDING}?")),
     ("deepseek-coder",): SplitRule(

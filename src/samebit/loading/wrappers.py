@@ -1,0 +1,30 @@
+"""Takes the text model's config out of the multimodal one in which it is published."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from samebit.errors import ModelError
+from samebit.models.families import FAMILIES
+
+# Where both have one of these, the wrapper's counts.
+_OUTER_KEYS = ("eos_token_id", "tie_word_embeddings", "quantization_config", "compression_config")
+
+
+def unwrapped(
+    config: dict[str, Any], overrides: Mapping[str, Any]
+) -> tuple[dict[str, Any], Mapping[str, Any]]:
+    """Returns the text model's config and overrides. These may be given inside `text_config`."""
+    for schema in (family.config_class for family in FAMILIES.values()):
+        wrapper, architectures = schema.wrapper, config.get("architectures")
+        if not wrapper or config.get("model_type") != wrapper.model_type:
+            continue
+        if architectures not in (None, [wrapper.architecture], [schema.architecture]):
+            break
+        inner, changes = config.get("text_config") or {}, overrides.get("text_config") or {}
+        if not isinstance(inner, dict) or not isinstance(changes, dict):
+            raise ModelError("text_config must be an object.")
+        outer = {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
+        names = {"model_type": schema.model_type, "architectures": None}
+        rest = {key: value for key, value in overrides.items() if key != "text_config"}
+        return inner | outer | names, rest | changes
+    return config, overrides
