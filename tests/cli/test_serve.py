@@ -90,7 +90,7 @@ def test_flags_take_vllms_names_with_dashes_or_underscores(monkeypatch):
         ("chat ~nobody-here/x", "is not a folder"),
         ("serve --enable-auto-tool-choice", "needs --tool-call-parser"),
         ("serve --tool-call-parser pythonic", "one of hermes, mistral, llama3_json"),
-        ("serve --port 0 --reasoning-parser granite", "one of qwen3, deepseek_r1"),
+        ("serve --port 0 --reasoning-parser glm45", "one of qwen3, deepseek_r1"),
         ("serve --port 0 --logprobs-mode raw_logits", "--logprobs-mode must be"),
         ("serve --allowed-origins *", "JSON list"),
         pytest.param("serve --allowed-origins " + "[" * 1100, "JSON list", id="deep origins"),

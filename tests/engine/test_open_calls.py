@@ -10,7 +10,8 @@ from samebit.engine.args import checked
 from samebit.engine.inputs.constraints import Constraints
 from samebit.engine.inputs.processor import ResumeState
 from samebit.engine.startup.build import build_engine
-from samebit.processing.replies.tools import TOOL_FORMATS, ToolUse, functions_of
+from samebit.processing.replies.formats import TOOL_FORMATS
+from samebit.processing.replies.tools import ToolUse, functions_of
 from tests.support.tools import TOOLS, write_tool_model
 
 

@@ -5,10 +5,12 @@ from itertools import accumulate
 from random import Random
 
 from samebit.processing.replies.call_tracker import CallTracker
+from samebit.processing.replies.formats import REASONING_FORMATS, TOOL_FORMATS
 from samebit.processing.replies.parser import Layout, ReplyParser
 from samebit.processing.replies.reasoning import Thinking
 from samebit.processing.replies.scanner import Scanner
-from samebit.processing.replies.tools import TOOL_FORMATS, Function, ToolUse
+from samebit.processing.replies.tool_format import InlineFormat
+from samebit.processing.replies.tools import Function, ToolUse
 from samebit.processing.tokenization.stop_strings import StopStrings
 from tests.fuzz.targets import pieces_of, target
 
@@ -21,12 +23,27 @@ REPLIES = (
     f"<|python_tag|>{CALL}; {REORDERED}\n{CALL}",
     f"<think>Hm <tool_call>{STRICT}</tool_call></think>",
     f"So. {STRICT}",
+    f"Here is my thought process: Hm. Here's my response: <|tool_call|>[{CALL}, {STRICT}]",
+    f"<think>Hm</think><response>So.</response> functools[{CALL}] <|tool_call|>[{STRICT}]",
+    "<think>Hm</think><tool_call>\n<function=f>\n<parameter=a>\n[007]\n</parameter>\n"
+    "<parameter=b>潮</parameter></function>\n</tool_call><tool_call><function=g></function>",
+    '<|channel>thought\nHm<channel|>So.<|tool_call>call:f{a:[<|"|>}"<|"|>,{b:-01.5}],'
+    '<|"|>c<|"|>:None}<tool_call|><|tool_call>call:g{}',
+    "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary<|message|>So."
+    '<|end|><|start|>assistant to=functions.f<|channel|>commentary json<|message|>{"a": 1}',
+    "<|channel|>final<|message|>a <|end|> b<|end|>",
 )
+FORMATS = list(dict.fromkeys(TOOL_FORMATS.values()))
+SCHEMA = '{"properties": {"a": {"type": ["array", "null"]}, "b": {}}}'
 
 
 def tool_use(form, parallel):
-    functions = [Function("f", "{}", strict=False), Function("g", "{}", strict=True)]
+    functions = [Function("f", SCHEMA, strict=False), Function("g", "{}", strict=True)]
     return ToolUse(form, functions, forced=False, parallel=parallel)
+
+
+def reasoning_for(form, random):
+    return random.choice([x for x in REASONING_FORMATS.values() if x.channels == form.channels])
 
 
 def parse_reply(pieces, layout):
@@ -46,10 +63,11 @@ def parse_reply(pieces, layout):
 def reply_parser(data):
     """A whole call is a tool's name and an object. What is no call is content, to the letter."""
     pieces, random = pieces_of(text := data.decode(errors="replace")), Random(data)
-    for form in TOOL_FORMATS.values():
+    for form in FORMATS:
         parallel, structured = random.random() < 0.8, random.random() < 0.2
         thinking = random.choice(list(Thinking))
-        layout = Layout(thinking, tool_use(form, parallel), structured=structured)
+        tools, reasoning = tool_use(form, parallel), reasoning_for(form, random)
+        layout = Layout(thinking, tools, structured=structured, reasoning=reasoning)
         _, content, calls, cut_off = whole = parse_reply([text], layout)
         assert parse_reply(pieces, layout) == whole
         assert calls or thinking is not Thinking.OVER or content == text
@@ -61,14 +79,15 @@ def reply_parser(data):
 @target(*REPLIES)
 def call_tracker(data):
     """If the parser finds a whole call of a strict tool, the masks saw a call open."""
-    text = data.decode(errors="replace")
-    for form in TOOL_FORMATS.values():
-        tools = tool_use(form, parallel=True)
-        _, _, calls, cut_off = parse_reply([text], Layout(Thinking.MAY_BEGIN, tools))
+    text, random = data.decode(errors="replace"), Random(data)
+    for form in (form for form in FORMATS if isinstance(form, InlineFormat)):
+        tools, reasoning = tool_use(form, parallel=True), reasoning_for(form, random)
+        layout = Layout(Thinking.MAY_BEGIN, tools, reasoning=reasoning)
+        _, _, calls, cut_off = parse_reply([text], layout)
         if cut_off or "g" not in dict(calls):
             continue
         tokens = (bytes([byte]) for byte in text.encode())
-        start = CallTracker.of(tools, Thinking.MAY_BEGIN)
+        start = CallTracker.of(tools, Thinking.MAY_BEGIN, reasoning=reasoning)
         assert any(t.call for t in accumulate(tokens, CallTracker.after, initial=start))
 
 

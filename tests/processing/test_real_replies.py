@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from samebit.processing.replies.reasoning import thinking_after
+from samebit.processing.replies.reasoning import THINK_TAGS
 from tests.support.replies import parse, parse_however_cut
 
 LINES = (Path(__file__).parent / "data" / "smollm3_replies.jsonl").read_text().splitlines()
@@ -14,7 +14,8 @@ LINES = (Path(__file__).parent / "data" / "smollm3_replies.jsonl").read_text().s
 @pytest.mark.parametrize("reply", list(map(json.loads, LINES)))
 def test_a_real_reply_parses_however_it_is_cut(reply):
     prompt = "<|im_start|>assistant\n" + ("" if reply["thinking"] else "<think>\n\n</think>\n")
-    settings = "hermes", thinking_after("qwen3", prompt, ""), True, ["get_tide"]
+    thinking = THINK_TAGS.thinking_after(prompt, "", structured=False)
+    settings = "hermes", thinking, True, ["get_tide"]
     expected = reply["reasoning"], reply["content"], list(map(tuple, reply["calls"])), False
     assert parse(reply["tokens"], *settings) == expected
     assert parse_however_cut("".join(reply["tokens"]), *settings) == expected

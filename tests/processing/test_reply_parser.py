@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samebit.processing.replies import scanner
+from samebit.processing.replies.formats import REASONING_FORMATS, TOOL_FORMATS
 from samebit.processing.replies.parser import Layout, ReplyParser
-from samebit.processing.replies.reasoning import Thinking, thinking_after
-from samebit.processing.replies.tools import TOOL_FORMATS
+from samebit.processing.replies.reasoning import Thinking
 from tests.support.replies import parse, parse_however_cut, tool_use
 
 ARGUMENTS = r'{"a": ["}", "\"]", "\\", {"b": "</tool_call>潮"}]}'
@@ -183,7 +183,6 @@ def test_reasoning(thinking, text, reasoning, content):
 @pytest.mark.parametrize(
     ("parser", "tail", "continued", "expected"),
     [
-        (None, "<think>\n", "", Thinking.OVER),
         ("qwen3", "assistant\n", "", Thinking.MAY_BEGIN),
         ("qwen3", "assistant\n<think>\n", "", Thinking.UNDER_WAY),
         ("qwen3", "<think>\n\n</think>\n\n", "", Thinking.OVER),
@@ -195,7 +194,7 @@ def test_reasoning(thinking, text, reasoning, content):
     ],
 )
 def test_the_prompt_says_where_the_reasoning_stands(parser, tail, continued, expected):
-    assert thinking_after(parser, tail, continued) is expected
+    assert REASONING_FORMATS[parser].thinking_after(tail, continued, structured=False) is expected
 
 
 WORDS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<think>", "</think>", F, G, F[:27]]

@@ -1,8 +1,11 @@
 """Feeds text to the reply parser in pieces, and joins what it returns."""
 
+from samebit.processing.replies.formats import REASONING_FORMATS, TOOL_FORMATS
 from samebit.processing.replies.parser import Layout, ReplyParser
 from samebit.processing.replies.reasoning import Thinking
-from samebit.processing.replies.tools import TOOL_FORMATS, Function, ToolUse
+from samebit.processing.replies.tools import Function, ToolUse
+
+REASONING_PARSERS = {"gemma4": "gemma4", "granite": "granite", "openai": "openai_gptoss"}
 
 
 def tool_use(form, parallel=True, names="fg"):
@@ -11,7 +14,15 @@ def tool_use(form, parallel=True, names="fg"):
 
 
 def parse(pieces, form, thinking=Thinking.OVER, parallel=True, names="fg"):
-    parser = ReplyParser(Layout(thinking, tool_use(form, parallel, names)))
+    """Each format of calls is read beside its family's reasoning."""
+    reasoning = REASONING_FORMATS[REASONING_PARSERS.get(form, "qwen3")]
+    return parse_with(
+        pieces, Layout(thinking, tool_use(form, parallel, names), reasoning=reasoning)
+    )
+
+
+def parse_with(pieces, layout):
+    parser = ReplyParser(layout)
     reasoning, content, calls = "", "", []
     for number, text in enumerate(pieces, 1):
         new = parser.push(text, last=number == len(pieces))
@@ -23,7 +34,7 @@ def parse(pieces, form, thinking=Thinking.OVER, parallel=True, names="fg"):
     return reasoning, content, calls, parser.cut_off
 
 
-def parse_however_cut(text, *settings):
+def parse_however_cut(text, *settings, parse=parse):
     whole = parse([text], *settings)
     for cut in range(len(text) + 1):
         assert parse([text[:cut], text[cut:]], *settings) == whole

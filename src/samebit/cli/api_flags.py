@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from samebit.engine.flags import add_decided_flags
 from samebit.entrypoints.server.options import ApiOptions
 from samebit.policy.flags import API
+from samebit.processing.replies.formats import TOOL_FORMATS
 
 
 def add_api_flags(parser: ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def add_api_flags(parser: ArgumentParser) -> None:
     add(
         "--tool-call-parser",
         metavar="NAME",
-        help="hermes, llama3_json, mistral or none. Default: auto, which follows the template.",
+        help=f"{', '.join(TOOL_FORMATS)} or none. Default: auto, which follows the template.",
     )
     add(
         "--return-tokens-as-token-ids",

@@ -16,7 +16,7 @@ from samebit.policy import flags as policy
 from samebit.policy.flags import flag
 from samebit.policy.screening import Screen, config_error, log_once
 from samebit.processing.chat.template import CONTENT_FORMATS, DATES, NO_DATE, date_formatter
-from samebit.processing.replies.reasoning import REASONING_PARSERS
+from samebit.processing.replies.formats import REASONING_FORMATS
 from samebit.processing.replies.selection import AUTO, NONE
 from samebit.sampling_params import INT32_MAX, SEED_RANGE
 from samebit.validation import Rule, validate_fields
@@ -114,9 +114,10 @@ class EngineArgs:
     trust_special_tokens: _Switch = _setting(
         False, "Let messages contain special tokens. By default only the template can."
     )
-    reasoning_parser: Annotated[str | None, _one_of(*REASONING_PARSERS, AUTO, NONE)] = _setting(
+    reasoning_parser: Annotated[str | None, _one_of(*REASONING_FORMATS, AUTO, NONE)] = _setting(
         None,
-        "qwen3, deepseek_r1, none, or auto to follow the chat template. The API's default is auto.",
+        f"{', '.join(REASONING_FORMATS)}, none, or auto to follow the chat template. "
+        "The API's default is auto.",
     )
 
     quantization: Annotated[str | None, _QUANTIZATION] = _setting(

@@ -18,7 +18,7 @@ from samebit.processing.replies.call_masks import CallMasks
 from samebit.processing.replies.closed_schemas import closed
 from samebit.processing.replies.parser import ReplyParser
 from samebit.processing.replies.reasoning import THINK, THINK_END, Thinking
-from samebit.processing.replies.tools import CALL_HEAD, LLAMA_TAG, Function
+from samebit.processing.replies.tools import CALL_HEAD, LLAMA_TAG, Function, clean_tools
 from samebit.processing.tokenization.detokenizer import Detokenizer
 from samebit.structured_outputs import OutputFormat
 
@@ -59,8 +59,9 @@ def _spells_a_marker(m: Mismatch) -> bool:
 def _is_reshaped(m: Mismatch) -> bool:
     if not (m.messages and m.has_other_prompt):
         return False
-    template = m.model.chat_template(with_tools=bool(getattr(m.record.body, "tools", None)))
-    return in_form(m.messages, template.quirks) != in_form(m.messages, set())
+    tools = clean_tools(getattr(m.record.body, "tools", ()))
+    template = m.model.chat_template(with_tools=bool(tools))
+    return template.in_form(m.messages, tools) != in_form(m.messages, set())
 
 
 # Text

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, cast
 from samebit.commands.verify.records import Record
 from samebit.engine.background import BackgroundEngine
 from samebit.entrypoints.server.openai.api import Api
-from samebit.processing.replies.reasoning import REASONING_PARSERS
-from samebit.processing.replies.selection import AUTO, NONE
-from samebit.processing.replies.tools import TOOL_FORMATS
+from samebit.processing.replies.formats import REASONING_FORMATS, TOOL_FORMATS
+from samebit.processing.replies.selection import AUTO, NONE, are_compatible, forced_call_format
 
 
 class Parsers(NamedTuple):
@@ -56,26 +55,43 @@ def accepted_parsers(api: Api, record: Record) -> list[Parsers]:
     """Returns the parsers under which the record counts as authentic.
 
     They are this run's. But where no flag named a parser, the record may have been made without it.
-    A reply over HTTP needs no such choice for tools: if it was answered without a tool-call parser,
-    the template's parser gives the same reply.
     """
     ours, settings = Parsers.of(api), record.settings
     may_be_unsplit = api.engine.args.reasoning_parser == AUTO
-    if not settings:
-        if may_be_unsplit and ours.reasoning_parser and not record.has_reasoning:
-            return [ours, ours._replace(reasoning_parser=None)]
-        return [ours]
-    if may_be_unsplit and not settings.get("reasoning_parser"):
-        ours = ours._replace(reasoning_parser=None)
-    if api.options.tool_call_parser in (None, AUTO) and not settings.get("tool_call_parser"):
-        ours = ours._replace(tool_call_parser=None)
-    return [ours]
+    may_lack_calls = api.options.tool_call_parser in (None, AUTO)
+    if settings:
+        if may_be_unsplit and not settings.get("reasoning_parser"):
+            ours = ours._replace(reasoning_parser=None)
+        if may_lack_calls and not settings.get("tool_call_parser"):
+            ours = ours._replace(tool_call_parser=None)
+        return [_workable(ours)]
+    accepted = [ours]
+    if may_be_unsplit and ours.reasoning_parser and not record.has_reasoning:
+        accepted.append(_workable(ours._replace(reasoning_parser=None)))
+    if may_lack_calls and record.has_tools:
+        accepted += [x._replace(tool_call_parser=None) for x in accepted if _forces_its_own(api, x)]
+    return accepted
+
+
+def _workable(parsers: Parsers) -> Parsers:
+    return parsers if are_compatible(*parsers) else parsers._replace(tool_call_parser=None)
+
+
+def _forces_its_own(api: Api, parsers: Parsers) -> bool:
+    """Whether a forced call has another format under these parsers than without one for calls."""
+    model = api.engine.model
+    if not (parsers.tool_call_parser and (template := model.tool_template or model.template)):
+        return False
+    without = forced_call_format(template.source, parsers.reasoning_parser)
+    return TOOL_FORMATS[parsers.tool_call_parser] is not without
 
 
 def other_parsers(ours: Parsers, *, with_tools: bool) -> Iterator[Parsers]:
     """Yields every other pair of parsers, starting with those that change only one."""
-    tool_parsers = (*TOOL_FORMATS, None) if with_tools else (ours.tool_call_parser,)
-    pairs = (Parsers(*pair) for pair in product((None, *REASONING_PARSERS), tool_parsers))
+    names = {form: name for name, form in reversed(TOOL_FORMATS.items())}  # one for each format
+    distinct = [name for name in TOOL_FORMATS if name in names.values()]
+    tool_parsers = (*distinct, None) if with_tools else (ours.tool_call_parser,)
+    pairs = (Parsers(*pair) for pair in product((None, *REASONING_FORMATS), tool_parsers))
     for pair in sorted(pairs, key=lambda pair: pair[0] != ours[0] and pair[1] != ours[1]):
-        if pair != ours:
+        if pair != ours and (are_compatible(*pair) or not with_tools):
             yield pair

@@ -95,8 +95,8 @@ class Verifier:
                 if (outcome := await Replay(api, record, reply).run()).verdict != "altered":
                     return self._noting_no_parser(outcome, parsers)
                 failures.append(_Attempt(api, reply, outcome))
-        if not record.has_reasoning:
-            failures.reverse()  # the replay without a reasoning parser locates the fault best
+        if not record.has_reasoning:  # the replay without a reasoning parser locates the fault best
+            failures.sort(key=lambda attempt: bool(attempt.api.engine.model.reasoning_parser))
         cause = await self._other_cause(record, failures) if failures else refusal
         return Outcome("other_settings", cause) if cause else failures[0].outcome
 

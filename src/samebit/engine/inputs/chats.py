@@ -9,7 +9,12 @@ from samebit.engine.model_info import ModelInfo
 from samebit.errors import InvalidRequestError, brief
 from samebit.processing.chat.messages import Message, clean_messages, notes_on
 from samebit.processing.chat.template import Chat, ChatTemplate
-from samebit.processing.chat.thinking import closing_of_reasoning, turns_thinking_off, with_effort
+from samebit.processing.chat.thinking import (
+    check_effort,
+    closing_of_reasoning,
+    turns_thinking_off,
+    with_effort,
+)
 from samebit.processing.tokenization.tokenizer import checked_text
 
 
@@ -49,6 +54,7 @@ def render_chat(
         message = f"chat_template_kwargs must be a mapping, not {brief(variables)}."
         raise InvalidRequestError(message, "chat_template_kwargs")
     template = model.chat_template(with_tools=bool(tools)).with_content_format(content_format)
+    check_effort(variables, reasoning_effort, template.efforts)
     can_close = add_generation_prompt and template.cannot_stop_thinking
     skips_reasoning = can_close and turns_thinking_off(
         {**template.given_defaults, **variables}, reasoning_effort

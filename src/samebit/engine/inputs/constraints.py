@@ -14,18 +14,12 @@ from samebit.processing.grammars.gbnf import Vocabulary
 from samebit.processing.grammars.matchers import Grammar, Masks, Matcher
 from samebit.processing.grammars.unenforceable import explanation, loosened
 from samebit.processing.grammars.worker import Prefix
-from samebit.processing.replies.call_grammar import call_grammar
 from samebit.processing.replies.call_masks import CallMasks
 from samebit.processing.replies.call_tracker import CallTracker
+from samebit.processing.replies.formats import REASONING_FORMATS
 from samebit.processing.replies.parser import Layout, open_call_in
-from samebit.processing.replies.reasoning import (
-    THINK,
-    THINK_END,
-    Thinking,
-    answer_in,
-    thinking_after,
-)
-from samebit.processing.replies.reply_grammar import reply_grammar
+from samebit.processing.replies.reasoning import THINK_TAGS, ReasoningFormat, Thinking
+from samebit.processing.replies.reply_grammar import call_grammar, reply_grammar
 from samebit.processing.replies.tools import LLAMA_TAG, ToolUse
 from samebit.processing.tokenization.special_stops import Stops, stops_of
 from samebit.sampling_params import SamplingParams
@@ -68,8 +62,9 @@ class CompiledConstraints(NamedTuple):
         skipped = tokenizer.special_ids - shown if self.params.skip_special_tokens else frozenset()
         return CallMasks(
             self.grammar,
-            CallTracker.of(layout.tools, layout.thinking, layout.open_call),
+            CallTracker.of(layout.tools, layout.thinking, layout.open_call, layout.reasoning),
             lambda token_id: b"" if token_id in skipped else tokenizer.token_bytes(token_id),
+            partial(_with_token_ids, model, layout.tools.format.other_tokens),
             self.params,
             model.eos_token_ids,
         )
@@ -93,11 +88,11 @@ def compile_constraints(
     if output_format and tools and tools.forced:
         output_format = None  # the format is for content, and forced calls have none
     continued = constraints.continued and _as_in_prompt(model, prompt_ids, constraints.continued)
-    tail = _tail(model, prompt_ids, _TAIL_TOKENS)
-    thinking = thinking_after(
-        model.reasoning_parser, tail, continued, structured=bool(output_format)
-    )
-    answer = answer_in(continued or "", thinking, model.reasoning_parser)
+    reasoning = REASONING_FORMATS.get(model.reasoning_parser or "")
+    thinking, answer = _start_of_reply(model, reasoning, prompt_ids, continued, bool(output_format))
+    if reasoning and reasoning.channels and thinking is Thinking.OVER:
+        _refuse_forced_calls(tools)
+        tools = None
     if output_format and output_format.kind == "json":
         answer = answer.lstrip(" \t\r\n")
     layout = Layout(
@@ -105,6 +100,7 @@ def compile_constraints(
         tools,
         _constrains_whole_reply(model, output_format, tools, thinking),
         bool(output_format),
+        reasoning=reasoning if reasoning and thinking is not Thinking.OVER else THINK_TAGS,
     )
     if layout.holds_all:
         _check_compatible(output_format, tools, params)
@@ -122,16 +118,44 @@ def compile_constraints(
             f"to fit {what}. Change or shorten the final message.",
             "continue_final_message",
         )
-    markers = [THINK, THINK_END] if layout.thinking is not Thinking.OVER else []
-    markers += [tools.format.marker, tools.format.closer] if tools else []
+    markers = layout.reasoning.tokens if layout.thinking is not Thinking.OVER else ()
+    markers += tools.format.tokens if tools else ()
     ids = frozenset(i for i in map(model.tokenizer.token_id, markers) if i is not None)
     skips = params.stop and params.skip_special_tokens and not layout.holds_all
     skipped = model.tokenizer.special_ids - ids if skips else frozenset()
     stops = stops_of(model.tokenizer, tuple(params.stop_strings), skipped, salt)
     by_id = output_format and layout.thinking is Thinking.MAY_BEGIN
-    think_id = model.grammars.special_id(THINK) if by_id else None
+    think_id = _opener_id(model, layout.reasoning) if by_id else None
     for_calls = params if tools and not layout.holds_all else None
     return CompiledConstraints(grammar, layout, ids, stops, given, think_id, for_calls)
+
+
+def _start_of_reply(
+    model: ModelInfo,
+    reasoning: ReasoningFormat | None,
+    prompt_ids: Sequence[int],
+    continued: str | None,
+    is_structured: bool,
+) -> tuple[Thinking, str]:
+    """Returns where the reasoning stands, and how much of the answer the prompt holds."""
+    if not reasoning:
+        return Thinking.OVER, continued or ""
+    tail = _tail(model, prompt_ids, len(prompt_ids) if reasoning.on_request else _TAIL_TOKENS)
+    thinking = reasoning.thinking_after(tail, continued, structured=is_structured)
+    return thinking, reasoning.answer_in(continued or "") if thinking is Thinking.OVER else ""
+
+
+def _refuse_forced_calls(tools: ToolUse | None) -> None:
+    """Where each call is a message of its own, none can follow a prompt that ends in an answer."""
+    if tools and tools.forced:
+        message = "tool_choice cannot force a call: the prompt does not end where a message begins."
+        raise InvalidRequestError(message, "tool_choice")
+
+
+def _opener_id(model: ModelInfo, reasoning: ReasoningFormat) -> int | None:
+    """Returns the special token with which alone the reasoning can begin, if there is one."""
+    openers = reasoning.openers
+    return model.grammars.special_id(openers[0]) if len(openers) == 1 else None
 
 
 def _tail(model: ModelInfo, prompt_ids: Sequence[int], count: int) -> str:
@@ -148,17 +172,10 @@ def _as_in_prompt(model: ModelInfo, prompt_ids: Sequence[int], continued: str) -
 def _constrains_whole_reply(
     model: ModelInfo, output_format: OutputFormat | None, tools: ToolUse | None, thinking: Thinking
 ) -> bool:
-    """Returns whether one grammar covers the whole reply, and not just each tool call.
-
-    With `tool_choice="auto"`, that takes strict tools and a call marker that the grammar can
-    exclude from free text.
-    """
+    """Returns whether one grammar covers the whole reply, and not just each tool call."""
     if output_format or not tools or tools.forced:
         return bool(output_format or tools)
-    marker = tools.format.marker
-    return bool(tools.has_schemas and marker) and (
-        thinking is Thinking.OVER or model.grammars.special_id(marker) is not None
-    )
+    return tools.format.needs_whole_grammar(tools, thinking, model.grammars.special_id)
 
 
 def _check_compatible(
@@ -181,7 +198,7 @@ def _continuing(layout: Layout, text: str) -> Layout:
     """Returns the layout of what follows `text`, the reasoning or answer being continued."""
     assert layout.tools
     is_content = layout.structured and layout.thinking is Thinking.OVER and text
-    if is_content and not text.startswith(layout.tools.format.marker):
+    if is_content and not text.startswith(layout.tools.format.markers):
         return layout._replace(tools=None)
     return layout._replace(open_call=open_call_in(text, layout))
 
@@ -190,17 +207,21 @@ def _grammar_prefix(model: ModelInfo, layout: Layout, text: str) -> Prefix:
     """Returns the tokens and bytes that the grammar reads for `text`, the reply's start."""
     if not text or not layout.tools:
         return (text.encode(),) if text else ()
-    if not layout.holds_all:
-        call = CallTracker.of(layout.tools, layout.thinking, text).call
-        return (call.text if call else text.encode(),)
-    tool_format = layout.tools.format
-    ids = {
-        marker: model.grammars.special_id(marker)
-        for marker in (tool_format.marker, tool_format.closer)
-    }
-    pieces = re.split(f"({'|'.join(map(re.escape, filter(None, ids)))})", text)
+    form = layout.tools.format
+    if layout.holds_all:
+        return _with_token_ids(model, form.tokens, text.encode())
+    call = CallTracker.of(layout.tools, layout.thinking, text, layout.reasoning).call
+    return _with_token_ids(model, form.other_tokens, call.text if call else text.encode())
+
+
+def _with_token_ids(model: ModelInfo, markers: Sequence[str], text: bytes) -> Prefix:
+    """Splits `text` at the markers, and gives the id of each that is a special token."""
+    if not markers:
+        return (text,)
+    ids = {marker.encode(): model.grammars.special_id(marker) for marker in markers}
+    pieces = re.split(b"(%b)" % b"|".join(map(re.escape, ids)), text)
     return tuple(
-        piece.encode() if (token_id := ids.get(piece)) is None else token_id
+        piece if (token_id := ids.get(piece)) is None else token_id
         for piece in filter(None, pieces)
     )
 
@@ -225,9 +246,10 @@ class _Compiler(NamedTuple):
         alone = self._compile(
             output_format.field, Layout(Thinking.OVER, holds_all=True), output_format
         )
-        is_plain = self.model.grammars.special_id(THINK) is None
+        is_plain = _opener_id(self.model, layout.reasoning) is None
         may_begin = layout.thinking is Thinking.MAY_BEGIN
-        if may_begin and is_plain and _can_begin(alone, (THINK.encode(),)):
+        openers = layout.reasoning.openers if may_begin and is_plain else ()
+        if any(_can_begin(alone, (opener.encode(),)) for opener in openers):
             return layout._replace(thinking=Thinking.OVER)
         return layout._replace(blank_line=any(_can_begin(alone, (c,)) for c in (b"\n", b"\r")))
 

@@ -80,6 +80,7 @@ class ModelMetadata:
         )
         self._templates = [t for t in (self._template, self._tool_template) if t]
         eos = self.settings.eos_token_ids | {self._tokenizer.eos_token_id}
+        eos |= {self._tokenizer.token_id(x) for t in self._templates for x in t.stop_tokens}
         self._eos_token_ids = in_vocabulary(eos, self.settings.config)
 
     def input_processor(

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from samebit.engine.model_info import ModelInfo
 from samebit.errors import ConfigError, brief
-from samebit.processing.replies.selection import AUTO, NONE, choose_parser
-from samebit.processing.replies.tools import TOOL_FORMATS
+from samebit.processing.replies.formats import TOOL_FORMATS
+from samebit.processing.replies.selection import AUTO, NONE, are_compatible, choose_parser
 
 # When a key's shell variable is unset, the next flag or the variable's name takes its place.
 _NO_SECRET = re.compile(r"--[a-z]+([-_][a-z]+)*(=.*)?|\$\{\w+\}|\$\(\w+\)")
@@ -38,7 +38,14 @@ class ApiOptions:
         """Returns the parser that the flag names, or else the one that the template implies."""
         template = model.tool_template or model.template
         implied = template.tool_call_parser if template else None
+        implied = implied if are_compatible(model.reasoning_parser, implied) else None
         parser = choose_parser(self.tool_call_parser or AUTO, implied)
+        if not are_compatible(model.reasoning_parser, parser):
+            raise ConfigError(
+                f"--tool-call-parser {parser} cannot be used with --reasoning-parser "
+                f"{model.reasoning_parser or NONE}. openai and openai_gptoss read one format, so "
+                "they go together."
+            )
         if self.enable_auto_tool_choice and not parser:
             raise ConfigError(
                 "The chat template shows no known format of tool calls, so "

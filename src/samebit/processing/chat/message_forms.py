@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 from samebit.errors import InvalidRequestError
 from samebit.processing.chat.messages import Message, clean_messages
-from samebit.processing.replies.tools import TOOL_FORMATS
+from samebit.processing.replies.formats import TOOL_FORMATS
+from samebit.processing.replies.tool_format import InlineFormat
 
 # How a template departs from the usual form, which has text content and arguments as an object.
 # A role's name means that its content is a list of parts. A tool-call parser's name means that the
@@ -22,9 +23,22 @@ _TEXT_ARGUMENTS = "arguments are JSON text"
 _CONTENT_APART = "content and calls are separate messages"
 _CALLS_APART = "each call is a message"
 _SYSTEM_IN_USER = "the system message shows only in a final user message"  # as in Mistral's
+_TOOLS_IN_SYSTEM = "the tools are JSON text in the system message"  # as in Phi-4-mini's
+_DESCRIBED_TOOLS = "every tool has a description"
 _PRINTED_PART = "{'type': 'text'"  # by a template that took a list of parts for a string
 
 Render: TypeAlias = Callable[[list[Message]], str]
+RenderWithTools: TypeAlias = Callable[[Sequence[Message], list[Message]], str]  # tools first
+
+SAMPLE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+_TOOL_INSTRUCTION = "You are a helpful assistant with some tools."  # as Phi-4-mini was shown
 
 _USER, _SYSTEM, _ASSISTANT = ({"role": r, "content": "a"} for r in ("user", "system", "assistant"))
 _CALL = {"id": "a" * 9, "function": {"name": "f"}}
@@ -42,8 +56,15 @@ _SAMPLES: list[tuple[list[Any], list[str]]] = [
 ]
 
 
-def in_form(messages: Sequence[Message], quirks: Quirks) -> list[Message]:
+def in_form(
+    messages: Sequence[Message], quirks: Quirks, tools: Sequence[Message] = ()
+) -> list[Message]:
     """Returns validated messages in the form that a template with these quirks reads."""
+    if tools and _TOOLS_IN_SYSTEM in quirks:
+        if messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": [_TOOL_INSTRUCTION]}, *messages]
+        functions = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+        messages = [messages[0] | {"tools": functions}, *messages[1:]]
     roles = [message["role"] for message in messages]
     if (
         _SYSTEM_IN_USER in quirks
@@ -56,6 +77,12 @@ def in_form(messages: Sequence[Message], quirks: Quirks) -> list[Message]:
         text = "\n\n".join("\n".join(message["content"]) for message in (system, user))
         messages[last] = user | {"content": [text]}
     return [_shaped(piece, quirks) for message in messages for piece in _split(message, quirks)]
+
+
+def tools_in_form(tools: Sequence[Message], quirks: Quirks) -> Sequence[Message]:
+    if _DESCRIBED_TOOLS not in quirks:
+        return tools
+    return [_with_function(x, description=x["function"].get("description", "")) for x in tools]
 
 
 def _split(message: Message, quirks: Quirks) -> Iterator[Message]:
@@ -74,7 +101,9 @@ def _split(message: Message, quirks: Quirks) -> Iterator[Message]:
 def _shaped(message: Message, quirks: Quirks) -> Message:
     texts, calls = message["content"], message.get("tool_calls")
     if calls and (parser := next(iter(TOOL_FORMATS.keys() & quirks), None)):
-        written = TOOL_FORMATS[parser].write([call["function"] for call in calls])
+        form = TOOL_FORMATS[parser]
+        assert isinstance(form, InlineFormat)
+        written = form.write([call["function"] for call in calls])
         texts, calls = [*filter(None, texts), written], None
         message = {key: value for key, value in message.items() if key != "tool_calls"}
     content: object = "\n".join(texts)
@@ -163,6 +192,24 @@ def find_quirks(render: Render) -> Quirks:
     return quirks
 
 
+def find_tool_quirks(render: RenderWithTools, quirks: Quirks) -> Quirks:
+    """Returns `quirks`, with those that `render` needs in order to show a tool."""
+
+    def shows(tool: Message, *more: str) -> bool:
+        tracer, tried = Tracer(clean_messages([_SYSTEM, _USER]), [tool]), quirks | {*more}
+        with suppress(InvalidRequestError):
+            messages = in_form(tracer.messages, tried, tracer.tools)
+            return tracer.tools[0]["function"]["name"] in render(
+                tools_in_form(tracer.tools, tried), messages
+            )
+        return False
+
+    if not shows(SAMPLE_TOOL):
+        return quirks | {_TOOLS_IN_SYSTEM} if shows(SAMPLE_TOOL, _TOOLS_IN_SYSTEM) else quirks
+    function = {"name": "f", "parameters": {"type": "object", "properties": {}}}
+    return quirks if shows(SAMPLE_TOOL | {"function": function}) else quirks | {_DESCRIBED_TOOLS}
+
+
 def with_content_as(render: Render, quirks: Quirks, parts: bool) -> Quirks | None:
     """Returns the quirks with all content as `parts` or as text, or None if that garbles a chat."""
     forced = quirks | _ROLES if parts else quirks - _ROLES
@@ -182,6 +229,6 @@ def render_sample_call(render: Render, quirks: Quirks) -> tuple[str, bool]:
     tracer = Tracer(clean_messages([_USER, _CALLING, _RESULT]))
     for messages in (tracer.messages, tracer.messages[:1]):
         with suppress(InvalidRequestError):
-            text = render(in_form(messages, quirks))
+            text = render(in_form(messages, quirks, [SAMPLE_TOOL]))
             return text, "tool_calls" not in (tracer.first_missing(text) or "")
     return "", False

@@ -20,6 +20,8 @@ from samebit.processing.tokenization.windows import Tokens, tokenize
 # Models write these in replies that clients send back, and system prompts describe them.
 _REPLY_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _OTHER_TAGS = ("<tool_response>", "</tool_response>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>")
+# Phi-4-mini's, which are not declared special, and which its template does not mention.
+_UNDECLARED_TAGS = ("<|tool_call|>", "<|/tool_call|>", "<|tool_response|>")
 _SHIELDS = {"<": "\ud800", "[": "\ud801"}  # lone surrogates, which no valid prompt holds
 
 _Found = tuple[int, tuple[int, int]]  # a marker's id, and its span in a text
@@ -33,7 +35,7 @@ class Markers:
     """
 
     def __init__(self, tokenizer: Tokenizer, templates: Iterable[str]) -> None:
-        self._tokenizer, source = tokenizer, "\n".join(templates)
+        self._tokenizer, source = tokenizer, "\n".join([*templates, *_UNDECLARED_TAGS])
         self._texts = {
             token_id: text
             for token_id, text in tokenizer.added_tokens.items()

@@ -17,15 +17,20 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from samebit.errors import InvalidRequestError, ModelError, brief
 from samebit.policy.screening import Problem, log_ignored, refuse, typos
 from samebit.processing.chat.message_forms import (
+    SAMPLE_TOOL,
     Tracer,
     find_quirks,
+    find_tool_quirks,
     in_form,
     render_sample_call,
+    tools_in_form,
     with_content_as,
 )
 from samebit.processing.chat.messages import Message
-from samebit.processing.chat.thinking import SWITCHES, turns_thinking_off
+from samebit.processing.chat.thinking import SWITCHES, check_effort, turns_thinking_off
+from samebit.processing.replies.formats import REASONING_FORMATS, TOOL_FORMATS
 from samebit.processing.replies.selection import implied_reasoning_parser, implied_tool_call_parser
+from samebit.processing.replies.tool_format import InlineFormat
 
 # The default is no date: a fixed one would be false, and the clock would change answers overnight.
 NO_DATE, CLOCK = "unknown", "today"
@@ -34,14 +39,6 @@ CONTENT_FORMATS = ("auto", "string", "openai")
 
 _RESERVED = {"messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception"}
 _END_MARK = "SAMEBIT_END_OF_FINAL_MESSAGE"
-_SAMPLE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "f",
-        "description": "",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
 
 
 class Chat(NamedTuple):
@@ -73,19 +70,26 @@ class ChatTemplate:
         self.given_defaults: Mapping[str, Any] = {}
         self.options: Mapping[str, object] = {}  # the settings that change its prompts
         self._defaults = {**special_tokens, "documents": None, "today": today}
-        render = partial(self._fill, Chat((), [_SAMPLE_TOOL]))
-        self.quirks = find_quirks(render)
+        render = partial(self._fill, Chat((), [SAMPLE_TOOL]))
+        self.quirks = find_tool_quirks(
+            lambda tools, messages: self._fill(Chat((), tools), messages), find_quirks(render)
+        )
         sample, shows_call = render_sample_call(render, self.quirks)
         self.reasoning_parser = implied_reasoning_parser(source)
         self.tool_call_parser = implied_tool_call_parser(source, sample)
-        if self.tool_call_parser and not shows_call:
+        self._calls = TOOL_FORMATS.get(self.tool_call_parser or "")
+        if self.tool_call_parser and isinstance(self._calls, InlineFormat) and not shows_call:
             self.quirks |= {self.tool_call_parser}
+        self.stop_tokens = self._calls.stop_tokens if self._calls else ()
+        reasoning = REASONING_FORMATS.get(self.reasoning_parser or "")
+        self.efforts = reasoning.efforts if reasoning else ()  # if set, it takes no others
 
     def with_defaults(self, variables: Mapping[str, Any]) -> Self:
         """Returns a copy in which a chat's variables default to these."""
         flag = "--default-chat-template-kwargs"
         if "today" in variables:
             raise InvalidRequestError(f"{flag} cannot set today. Use --chat-template-date.")
+        check_effort(variables, None, self.efforts)
         read, other = self.screened(variables, flag), copy.copy(self)
         other.given_defaults, other._defaults = variables, self._defaults | read
         shaping = dict(sorted(read.items()))
@@ -139,8 +143,12 @@ class ChatTemplate:
                 "continue_final_message needs add_generation_prompt to be false.",
                 "continue_final_message",
             )
+        chat = chat._replace(tools=tools_in_form(chat.tools, self.quirks))
         if not chat.continue_final_message:
-            return self._fill(chat, self._in_form(chat.messages))
+            text = self._fill(chat, self.in_form(chat.messages, chat.tools))
+            if self._calls and chat.add_generation_prompt:
+                text += self._calls.reopening(text)
+            return text
         *earlier, last = chat.messages
         if "tool_calls" in last:
             raise InvalidRequestError(
@@ -149,7 +157,7 @@ class ChatTemplate:
             )
         *texts, text = last["content"]
         last = last | {"content": [*texts, f"{text}{_END_MARK} "]}
-        return _cut_at_mark(self._fill(chat, self._in_form([*earlier, last])))
+        return _cut_at_mark(self._fill(chat, self.in_form([*earlier, last], chat.tools)))
 
     def require_all_shown(self, chat: Chat) -> None:
         """Refuses a chat of which the template would leave out a message, part, call or tool."""
@@ -163,9 +171,11 @@ class ChatTemplate:
                 "tools" if what == "tools" else "messages",
             )
 
-    def _in_form(self, messages: Sequence[Message]) -> list[Message]:
+    def in_form(self, messages: Sequence[Message], tools: Sequence[Message]) -> list[Message]:
+        """Returns validated messages as the template is given them."""
+        messages = self._calls.arranged(messages) if self._calls else messages
         try:
-            return in_form(messages, self.quirks)
+            return in_form(messages, self.quirks, tools)
         except RecursionError as error:  # in writing a past call's arguments as JSON
             raise InvalidRequestError("The chat is nested too deeply.", "messages") from error
 

@@ -1,9 +1,9 @@
 """Translates `reasoning_effort` and `enable_thinking` into what a chat template understands."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from samebit.errors import InvalidRequestError
+from samebit.errors import InvalidRequestError, brief
 from samebit.policy.screening import log_once
 from samebit.processing.replies.reasoning import THINK, THINK_END
 
@@ -23,6 +23,17 @@ def with_effort(variables: Mapping[str, Any], effort: str | None, read: Set[str]
     if effort != NO_EFFORT and EFFORT not in read:
         log_once(f"This model's chat template has no levels of {EFFORT}: any but none is on.")
     return {**variables, **{name: value for name, value in implied.items() if name in read}}
+
+
+def check_effort(variables: Mapping[str, Any], effort: str | None, levels: Sequence[str]) -> None:
+    """Refuses any effort but one of the `levels`, for a model that has them."""
+    if not levels:
+        return
+    remedy = f"This model always reasons. Set {EFFORT} to one of {', '.join(levels)}."
+    if (level := effort or variables.get(EFFORT, levels[0])) not in levels:
+        raise InvalidRequestError(f"{EFFORT} cannot be {brief(level)}. {remedy}", EFFORT)
+    for name in (name for name in SWITCHES if variables.get(name) is False):
+        raise InvalidRequestError(f"{name} cannot be false. {remedy}", "chat_template_kwargs")
 
 
 def turns_thinking_off(variables: Mapping[str, Any], effort: str | None) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence, Set
 
 from samebit.errors import InvalidRequestError, SamebitError
 from samebit.processing.grammars.matchers import Grammar, Matcher
+from samebit.processing.grammars.worker import Prefix
 from samebit.processing.replies.call_tracker import CallTracker, OpenCall
 from samebit.sampling_params import SamplingParams
 
@@ -19,12 +20,17 @@ class CallMasks:
         grammar: Grammar,
         start: CallTracker,
         bytes_of: Callable[[int], bytes],
+        prefix_of: Callable[[bytes], Prefix],
         params: SamplingParams,
         eos_token_ids: Set[int],
     ) -> None:
-        """`grammar` is from `call_grammar`. `bytes_of` gives what a token adds to the text."""
+        """`grammar` is from `call_grammar`. `bytes_of` gives what a token adds to the text.
+
+        `prefix_of` gives what the grammar reads for the text that a call holds as it opens.
+        """
         self._grammar = grammar
         self._bytes_of = bytes_of
+        self._prefix_of = prefix_of
         self._params = params
         self._eos_token_ids = eos_token_ids
         self._tracker = start  # after the output so far
@@ -85,7 +91,7 @@ class CallMasks:
 
     def _matcher(self, call: OpenCall) -> Matcher:
         if call not in self._matchers:
-            self._matchers[call] = Matcher(self._grammar, (call.text,))
+            self._matchers[call] = Matcher(self._grammar, self._prefix_of(call.text))
         return self._matchers[call]
 
 

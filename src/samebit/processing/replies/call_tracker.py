@@ -9,18 +9,11 @@ from collections.abc import Set
 from functools import cache
 from typing import NamedTuple
 
-from samebit.processing.replies.reasoning import THINK, THINK_END, Thinking
-from samebit.processing.replies.tools import (
-    CALL_HEAD,
-    LLAMA_TAG,
-    LONGEST_HEAD_BYTES,
-    ToolUse,
-    name_in,
-)
+from samebit.processing.replies.reasoning import THINK_TAGS, ReasoningFormat, Thinking
+from samebit.processing.replies.tool_format import InlineFormat, Progress, either_bytes
+from samebit.processing.replies.tools import CALL_HEAD, LONGEST_HEAD_BYTES, ToolUse, name_in
 
-_THINK, _THINK_END = THINK.encode(), THINK_END.encode()
-# The token that opens a call is drawn freely. If it brings more than this, it opens nothing.
-_AFTER_MARKER = re.compile(rb'[ \t\r\n]{0,32}\[?[ \t\r\n]{0,16}(\{[ \t\r\n]{0,16}("(name"?)?)?)?')
+# What the token that completes a `CALL_HEAD` may bring with it.
 _AFTER_HEAD = re.compile(rb'("[ \t\r\n]{0,16}(:[ \t\r\n]{0,16}(\{"?)?)?)?')
 
 
@@ -34,7 +27,8 @@ class OpenCall(NamedTuple):
 class CallTracker(NamedTuple):
     """Immutable state that says whether a reply is inside a tool call after some tokens."""
 
-    marker: str
+    format: InlineFormat
+    reasoning: ReasoningFormat
     names: Set[str]
     parallel: bool
     thinking: Thinking
@@ -46,15 +40,20 @@ class CallTracker(NamedTuple):
     must_end: bool = False  # one has opened that `parallel_tool_calls` does not allow
     # Inside one:
     call: OpenCall | None = None
-    depth: int = 0  # of braces
-    in_string: bool = False
-    escaped: bool = False
+    progress: Progress | None = None
 
     @classmethod
-    def of(cls, tools: ToolUse, thinking: Thinking, open_call: str = "") -> "CallTracker":
+    def of(
+        cls,
+        tools: ToolUse,
+        thinking: Thinking,
+        open_call: str = "",
+        reasoning: ReasoningFormat = THINK_TAGS,
+    ) -> "CallTracker":
         """Returns the initial state. `open_call` is an unfinished call at the prompt's end."""
+        assert isinstance(tools.format, InlineFormat)
         names = frozenset(function.name for function in tools.functions)
-        tracker = cls(tools.format.marker, names, tools.parallel, thinking)
+        tracker = cls(tools.format, reasoning, names, tools.parallel, thinking)
         return tracker._read(open_call.encode(), is_given=True)
 
     def after(self, text: bytes) -> "CallTracker":
@@ -68,41 +67,39 @@ class CallTracker(NamedTuple):
         return tracker
 
     def _inside(self, text: bytes) -> tuple["CallTracker", bytes]:
-        """Reads up to the call's last brace, and also returns the text after it."""
-        depth, in_string, escaped = self.depth, self.in_string, self.escaped
-        for index, char in enumerate(text.decode("latin-1")):
-            if in_string:
-                in_string, escaped = escaped or char != '"', not escaped and char == "\\"
-                continue
-            in_string = char == '"'
-            depth += (char == "{") - (char == "}")
-            if char == "}" and depth == 0:
-                outside = CallTracker(*self[:5], has_called=self.thinking is Thinking.OVER)
-                return outside._replace(follows_call=True), text[index + 1 :]
-        return self._replace(depth=depth, in_string=in_string, escaped=escaped), b""
+        """Reads up to the call's end, and also returns the text after it."""
+        assert self.progress is not None
+        progress, rest = self.progress.after(text)
+        if progress is not None:
+            return self._replace(progress=progress), b""
+        outside = CallTracker(*self[:6], has_called=self.thinking is Thinking.OVER)
+        return outside._replace(follows_call=True), rest
 
     def _free(self, text: bytes, is_given: bool) -> tuple["CallTracker", bytes]:
         """Reads up to where a call opens or the reasoning ends, and also returns the text after."""
         tail, thinking = self.tail + text, self.thinking
-        if thinking is Thinking.MAY_BEGIN and not _THINK.startswith(start := tail.lstrip()):
-            thinking = Thinking.UNDER_WAY if start.startswith(_THINK) else Thinking.OVER
-        is_reasoning = thinking is Thinking.UNDER_WAY
+        if thinking is Thinking.MAY_BEGIN:
+            start, openers = tail.lstrip(), tuple(map(str.encode, self.reasoning.openers))
+            if not any(opener.startswith(start) for opener in openers):
+                thinking = Thinking.UNDER_WAY if start.startswith(openers) else Thinking.OVER
+        closers = self.reasoning.closers if thinking is Thinking.UNDER_WAY else ()
         moved = self._replace(thinking=thinking, tail=b"", follows_call=False)
-        for found in _openings(self.marker, is_reasoning, self.follows_call).finditer(tail):
+        for found in _openings(self.format, closers, self.follows_call).finditer(tail):
             rest = tail[found.end() :]
-            if found[0] == _THINK_END:
+            if found.lastgroup == "closer":
                 return moved._replace(thinking=Thinking.OVER), rest
             if not self._opens(rest, by_head=found.lastgroup == "head", is_given=is_given):
                 continue
             if self.has_called and not self.parallel:
                 return moved._replace(must_end=True), b""
-            return moved._replace(call=OpenCall(self.tokens, rest)), rest
+            call = OpenCall(self.tokens, rest)
+            return moved._replace(call=call, progress=self.format.progress()), rest
         follows_call = self.follows_call and len(tail) <= LONGEST_HEAD_BYTES
         return moved._replace(tail=tail[-LONGEST_HEAD_BYTES:], follows_call=follows_call), b""
 
     def _opens(self, text: bytes, *, by_head: bool, is_given: bool) -> bool:
         if not by_head:
-            return is_given or bool(_AFTER_MARKER.fullmatch(text))
+            return is_given or bool(self.format.after_marker.fullmatch(text))
         head = CALL_HEAD.match(text)
         assert head
         return name_in(head) in self.names and (
@@ -111,13 +108,10 @@ class CallTracker(NamedTuple):
 
 
 @cache
-def _openings(marker: str, is_reasoning: bool, follows_call: bool) -> re.Pattern[bytes]:
-    """Each match ends where a call may begin, unless it is the end of the reasoning."""
-    tag, head = re.escape((marker or LLAMA_TAG).encode()), b"(?=%b)(?P<head>)" % CALL_HEAD.pattern
-    if is_reasoning:  # there a model often only speaks of the marker
-        ways = [_THINK_END, tag + rb"\s*(?=[\[{])"] if marker else [_THINK_END]
-    else:
-        ways = [tag] if marker else [tag + rb"\s*(?=\{)", head]
-    if follows_call and marker:
-        ways += [rb"\A\s*[,;]\s*(?=\{)", rb"\A\s*" + head]
+def _openings(
+    form: InlineFormat, closers: tuple[str, ...], follows_call: bool
+) -> re.Pattern[bytes]:
+    """Each match ends where a call may begin, unless it is one of an open reasoning's `closers`."""
+    ways = [b"(?P<closer>%b)" % either_bytes(closers)] if closers else []
+    ways += form.openings(is_reasoning=bool(closers), follows_call=follows_call)
     return re.compile(b"|".join(ways))

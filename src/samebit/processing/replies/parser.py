@@ -1,12 +1,15 @@
 """Splits a streamed chat reply into its reasoning, its content and its tool calls."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from samebit.processing.replies.call_reader import Call, CallReader
-from samebit.processing.replies.reasoning import THINK, THINK_END, Thinking
+from samebit.processing.replies.json_reader import JsonReader
+from samebit.processing.replies.reasoning import THINK_TAGS, Channels, ReasoningFormat, Thinking
 from samebit.processing.replies.scanner import Emit, Scanner, Waiting, discard
+from samebit.processing.replies.tool_format import InlineFormat
 from samebit.processing.replies.tools import LLAMA_TAG, ToolUse
 
 _LINE_BREAKS = re.compile(r"[\r\n]*")
@@ -21,6 +24,12 @@ class Layout(NamedTuple):
     structured: bool = False  # the content is a structured output, in which markers are only text
     blank_line: bool = False  # one ends the reasoning, since the output may start with a newline
     open_call: str = ""  # the start of a call, which the prompt holds and the reply completes
+    reasoning: ReasoningFormat = THINK_TAGS
+
+    @property
+    def channels(self) -> Channels | None:
+        """Set if the reply is a series of messages. After the reasoning it is only content."""
+        return None if self.thinking is Thinking.OVER else self.reasoning.channels
 
 
 @dataclass
@@ -51,7 +60,9 @@ class ReplyParser:
         self._layout = layout
         self._scanner = Scanner()
         self._scanner.add(layout.open_call, last=False)
-        self._reader = CallReader(self._scanner, layout.tools) if layout.tools else None
+        self._reader = (
+            layout.tools.format.reader(self._scanner, layout.tools) if layout.tools else None
+        )
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._has_content = False
@@ -88,57 +99,90 @@ class ReplyParser:
         return piece
 
     def _parse(self) -> Waiting[None]:
-        scanner, layout = self._scanner, self._layout
-        if (yield from self._opens_reasoning()):
-            yield from scanner.skip_space()
-            yield from self._read_reasoning()
-            if layout.blank_line:
-                for _ in "\n\n":
-                    scanner.at += len((yield from scanner.peek()))
-            else:
-                yield from scanner.run(_LINE_BREAKS)
-        if self._reader and layout.tools:
-            marker = layout.tools.format.marker
-            if not marker:
-                yield from self._read_unmarked(self._reader)
-            elif not layout.structured or (yield from self._is_next(marker)):
-                yield from self._read_marked(self._reader, marker, self._add_content)
-        yield from scanner.rest(self._add_content)
+        scanner, layout, emit = self._scanner, self._layout, self._add_content
+        if channels := layout.channels:
+            yield from channels.read(
+                scanner, self._reader, self._reasoning.append, emit, is_constrained=layout.holds_all
+            )
+        else:
+            if (yield from self._opens_reasoning()):
+                yield from self._read_reasoning()
+                yield from self._begin_answer()
+            yield from self._read_answer()
+        yield from scanner.rest(emit)
+
+    @property
+    def _markers(self) -> tuple[str, ...]:
+        return self._layout.tools.format.markers if self._layout.tools else ()
 
     def _opens_reasoning(self) -> Waiting[bool]:
-        thinking = self._layout.thinking
+        scanner, thinking, form = self._scanner, self._layout.thinking, self._layout.reasoning
         if thinking is Thinking.OVER:
             return False
-        if thinking is Thinking.MAY_BEGIN and self._layout.structured:
-            return (yield from self._is_next(THINK)) and (yield from self._scanner.take(THINK))
-        return (yield from self._scanner.take(THINK)) or thinking is Thinking.UNDER_WAY
+        start = scanner.at
+        if thinking is Thinking.UNDER_WAY or not self._layout.structured:
+            yield from scanner.skip_space()
+        if not (opener := (yield from scanner.is_next(*form.openers))):
+            scanner.at = start
+            return thinking is Thinking.UNDER_WAY
+        scanner.at += len(opener)
+        if form.label:
+            yield from scanner.take(form.label)
+        return True
 
     def _read_reasoning(self) -> Waiting[None]:
         scanner, tools, emit = self._scanner, self._layout.tools, self._reasoning.append
-        if tools and tools.format.marker and not self._layout.holds_all:
-            while found := (yield from scanner.through([THINK_END, tools.format.marker], emit)):
-                marker, start = found
-                if marker == THINK_END:
+        closers = self._layout.reasoning.closers
+        yield from scanner.skip_space()
+        if tools and isinstance(form := tools.format, InlineFormat) and not self._layout.holds_all:
+            while found := (yield from scanner.through([*closers, *form.markers], emit)):
+                (marker, start), end = found, scanner.at
+                if marker in closers:
                     return
-                if (yield from scanner.take("{")) or (yield from scanner.take("[")):
+                yield from scanner.skip_space()
+                if (yield from scanner.is_next(*form.starts)):
                     scanner.at = start
                     if (yield from self._takes_calls_in_reasoning(tools)):
                         return
                     scanner.at = start
                     break
+                scanner.at = end
                 emit(scanner.since(start))
-        yield from scanner.through([THINK_END], emit)
+        yield from scanner.through(closers, emit)
+
+    def _begin_answer(self) -> Waiting[None]:
+        """Drops what separates the answer from the reasoning, and reads an answer in tags."""
+        scanner, layout, form = self._scanner, self._layout, self._layout.reasoning
+        if layout.blank_line:
+            for _ in "\n\n":
+                scanner.at += len((yield from scanner.peek()))
+            return
+        yield from scanner.run(_LINE_BREAKS if layout.structured else form.gap)
+        if form.answer_tags and not layout.structured:
+            opener, closer = form.answer_tags
+            if (yield from scanner.take(opener)):
+                yield from scanner.run(form.gap)
+                yield from self._read_marked(self._reader, self._add_content, [closer])
+
+    def _read_answer(self) -> Waiting[None]:
+        if not (reader := self._reader):
+            return
+        if not self._markers:
+            assert isinstance(reader, JsonReader)
+            yield from self._read_unmarked(reader)
+        elif not self._layout.structured or (yield from self._scanner.is_next(*self._markers)):
+            yield from self._read_marked(reader, self._add_content)
 
     def _takes_calls_in_reasoning(self, tools: ToolUse) -> Waiting[bool]:
         """Reads the rest of the reasoning, unless its calls are only drafts.
 
         They are drafts if the model thinks on and then answers, or makes one of them again.
         """
-        scanner, marker = self._scanner, tools.format.marker
-        early, later, thoughts = CallReader(scanner, tools), CallReader(scanner, tools), list[str]()
+        scanner, closers, thoughts = self._scanner, self._layout.reasoning.closers, list[str]()
+        early, later = tools.format.reader(scanner, tools), tools.format.reader(scanner, tools)
         last_call = 0
-        while found := (yield from scanner.through([THINK_END, marker], thoughts.append)):
-            if found[0] == THINK_END:
+        while found := (yield from scanner.through([*closers, *self._markers], thoughts.append)):
+            if found[0] in closers:
                 break
             if (yield from self._read_calls(early, found[1], thoughts.append)):
                 last_call = len(thoughts)
@@ -146,7 +190,7 @@ class ReplyParser:
         yield from scanner.skip_space()
         if (yield from scanner.peek()) and "".join(thoughts[last_call:]).strip():
             return False
-        yield from self._read_marked(later, marker, discard)
+        yield from self._read_marked(later, discard)
         again = {*map(_spelling, early.calls)} & {*map(_spelling, later.calls)}
         if not (early.calls or early.cut_off) or again or (later.calls and not tools.parallel):
             return False
@@ -154,11 +198,16 @@ class ReplyParser:
         self._reasoning += thoughts
         return True
 
-    def _read_marked(self, reader: CallReader, marker: str, emit: Emit) -> Waiting[None]:
-        while found := (yield from self._scanner.through([marker], emit)):
+    def _read_marked(
+        self, reader: CallReader | None, emit: Emit, ends: Sequence[str] = ()
+    ) -> Waiting[None]:
+        """Reads text and calls, through the first of `ends` if there is one."""
+        while found := (yield from self._scanner.through([*ends, *self._markers], emit)):
+            if not reader or found[0] in ends:
+                return
             yield from self._read_calls(reader, found[1], emit)
 
-    def _read_unmarked(self, reader: CallReader) -> Waiting[None]:
+    def _read_unmarked(self, reader: JsonReader) -> Waiting[None]:
         """Any spelling counts at the start and after a call. In prose, only `CALL_HEAD` does."""
         scanner, start = self._scanner, self._scanner.at
         while True:
@@ -188,13 +237,6 @@ class ReplyParser:
         if (self._has_content or emit != self._add_content) and (yield from scanner.peek()):
             scanner.at = end  # it keeps the text before and after the calls apart
         return True
-
-    def _is_next(self, marker: str) -> Waiting[bool]:
-        """Whether `marker` comes next, with no white space before it. Consumes nothing."""
-        scanner, start = self._scanner, self._scanner.at
-        found = (yield from scanner.peek()) == marker[0] and (yield from scanner.take(marker))
-        scanner.at = start
-        return found
 
     def _add_content(self, text: str) -> None:
         self._has_content |= bool(text)

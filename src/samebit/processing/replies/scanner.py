@@ -79,6 +79,43 @@ class Scanner:
             self.at += len(literal)
         return True
 
+    def is_next(self, *literals: str) -> Waiting[str | None]:
+        """Returns the first of the literals that comes next. Consumes nothing, not even space."""
+        for literal in literals:
+            while (ahead := self._ahead(len(literal))) != literal:
+                if self._ended or not literal.startswith(ahead):
+                    break
+                yield
+            else:
+                return literal
+        return None
+
+    def expect(self, *literals: str) -> Waiting[str | None]:
+        """Consumes and returns the literal that follows any white space.
+
+        If none does, it consumes nothing, unless the text ends inside one. Then it consumes all.
+        """
+        start = self.at
+        yield from self.skip_space()
+        if found := (yield from self.is_next(*literals)):
+            self.at += len(found)
+        elif any(literal.startswith(self._ahead(len(literal))) for literal in literals):
+            self.at = self._length
+        else:
+            self.at = start
+        return found
+
+    def until(self, markers: Sequence[str], emit: Emit) -> Waiting[bool]:
+        """Emits all the text before the first marker, and takes both. False if there is none."""
+        while (yield from self.peek()):
+            if found := (yield from self.is_next(*markers)):
+                self.at += len(found)
+                return True
+            text = _before_a_start(self._ahead(_WINDOW), markers)
+            self.at += len(text)
+            emit(text)
+        return False
+
     def through(self, markers: Sequence[str], emit: Emit) -> Waiting[tuple[str, int] | None]:
         """Emits the text before the first marker, but for white space next to it, and takes both.
 
@@ -93,8 +130,7 @@ class Scanner:
             if not (ahead := self._ahead(_WINDOW)):
                 emit(self.since(start))
                 return None
-            ends = (ahead.find(marker[0], 1) for marker in markers)
-            self.at += len(ahead[: min((end for end in ends if end > 0), default=None)].rstrip())
+            self.at += len(_before_a_start(ahead, markers).rstrip())
             emit(self.since(start))
 
     def rest(self, emit: Emit) -> Waiting[None]:
@@ -123,6 +159,12 @@ class Scanner:
     def _ahead(self, count: int) -> str:
         self._text.seek(self.at)
         return self._text.read(count)
+
+
+def _before_a_start(text: str, markers: Sequence[str]) -> str:
+    """Cuts `text` at the next place after its first character where a marker could begin."""
+    ends = (text.find(marker[0], 1) for marker in markers)
+    return text[: min((end for end in ends if end > 0), default=None)]
 
 
 def discard(text: str) -> None:

@@ -3,10 +3,13 @@
 One rule serves every model family. A parser is chosen if the template shows its syntax.
 """
 
-from samebit.processing.replies.reasoning import THINK_END
-from samebit.processing.replies.tools import TOOL_FORMATS, forced_call_format
+from samebit.processing.replies.formats import REASONING_FORMATS, TOOL_FORMATS
+from samebit.processing.replies.reasoning import Channels
+from samebit.processing.replies.tool_format import ToolFormat
 
 AUTO, NONE = "auto", "none"  # what either flag takes besides a parser's name
+# Stored replies that were made without a parser have their forced calls in one of these.
+_WITHOUT_A_PARSER = ("hermes", "mistral", "llama3_json")
 
 
 def choose_parser(flag: str | None, implied: str | None) -> str | None:
@@ -15,15 +18,43 @@ def choose_parser(flag: str | None, implied: str | None) -> str | None:
 
 
 def implied_reasoning_parser(source: str) -> str | None:
-    """`qwen3` also handles a template that opens the reasoning itself, as DeepSeek-R1's does."""
-    return "qwen3" if THINK_END in source else None
+    """Returns the last that fits, since some formats add to the `<think>` of the first.
+
+    `qwen3` also handles a template that opens the reasoning itself, as DeepSeek-R1's does.
+    """
+    formats = reversed(REASONING_FORMATS.items())
+    return next(
+        (name for name, form in formats if form.syntax and form.syntax.search(source)), None
+    )
 
 
 def implied_tool_call_parser(source: str, sample_prompt: str) -> str | None:
     """`sample_prompt` is the template's rendering of a chat with a tool and a past call.
 
-    A marker in the source is not enough: some models write XML after `<tool_call>`.
+    A marker in the source is not enough: after `<tool_call>`, models write JSON or XML.
     """
-    form = forced_call_format(source)
-    name = next(name for name, other in TOOL_FORMATS.items() if other is form)
-    return name if form.syntax.search(sample_prompt) else None
+    fallbacks = [TOOL_FORMATS[name] for name in _WITHOUT_A_PARSER]
+    names = [_fallback(source), *(x for x, form in TOOL_FORMATS.items() if form not in fallbacks)]
+    return next((name for name in names if TOOL_FORMATS[name].syntax.search(sample_prompt)), None)
+
+
+def forced_call_format(source: str, reasoning_parser: str | None) -> ToolFormat:
+    """Returns the format of forced calls without a tool-call parser."""
+    if channels := _channels_of(reasoning_parser):
+        return next(form for form in TOOL_FORMATS.values() if form.channels == channels)
+    return TOOL_FORMATS[_fallback(source)]
+
+
+def are_compatible(reasoning_parser: str | None, tool_call_parser: str | None) -> bool:
+    """A tool-call parser works only beside a reasoning parser that has the same channels."""
+    channels = _channels_of(reasoning_parser)
+    return not tool_call_parser or TOOL_FORMATS[tool_call_parser].channels == channels
+
+
+def _channels_of(reasoning_parser: str | None) -> Channels | None:
+    return REASONING_FORMATS[reasoning_parser].channels if reasoning_parser else None
+
+
+def _fallback(source: str) -> str:
+    """Returns the first whose marker is in the template. Llama's is empty, so there is one."""
+    return next(name for name in _WITHOUT_A_PARSER if TOOL_FORMATS[name].marker in source)

@@ -1,7 +1,5 @@
-"""Validates a request's tools, and defines the formats in which models write tool calls."""
+"""Validates a request's tools, and describes the calls that its reply may make."""
 
-import base64
-import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -9,6 +7,7 @@ from typing import Any, NamedTuple
 
 from samebit.errors import InvalidRequestError, brief
 from samebit.processing.chat.messages import only_fields, refusal
+from samebit.processing.replies.tool_format import ToolFormat
 from samebit.structured_outputs import schema_text
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
@@ -23,6 +22,7 @@ CALL_HEAD = re.compile(
     ).replace(b" ", rb"[ \t\r\n]{0,32}")
 )
 LONGEST_HEAD_BYTES = 1024
+BARE_NAME = re.compile(r"[^\s<>{}]*")  # a tool's name, in a format that does not quote it
 
 
 def name_in(head: re.Match[bytes]) -> str | None:
@@ -31,60 +31,6 @@ def name_in(head: re.Match[bytes]) -> str | None:
         return str(json.loads(head[1]))
     except ValueError:
         return None
-
-
-class ToolFormat(NamedTuple):
-    """How a model writes tool calls, each of which is a JSON object with a name and arguments."""
-
-    syntax: re.Pattern[str]  # matches a call, or the instruction for one, in a prompt
-    marker: str = ""  # comes before the calls; without one, a call is known by `CALL_HEAD`
-    closer: str = ""  # comes after each call, and then each has its own marker
-    separator: str = ""
-    listed: bool = False  # in square brackets
-    arguments_key: str = "arguments"
-    id_prefix: str = "call_"
-    id_length: int = 24
-
-    def call_id(self, seed: int, prompt_ids: Sequence[int], choice: int, index: int) -> str:
-        digest = hashlib.sha256(json.dumps([seed, choice, index, prompt_ids]).encode()).digest()
-        return self.id_prefix + base64.b32encode(digest).decode().lower()[: self.id_length]
-
-    def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
-        """Returns past calls as the model would have written them."""
-        calls = [
-            json.dumps({"name": f["name"], self.arguments_key: f["arguments"]}, ensure_ascii=False)
-            for f in functions
-        ]
-        if self.closer:
-            return "\n".join(f"{self.marker}\n{call}\n{self.closer}" for call in calls)
-        text = self.separator.join(calls)
-        return self.marker + (f"[{text}]" if self.listed else text)
-
-
-TOOL_FORMATS = {
-    "hermes": ToolFormat(
-        re.compile(r'<tool_call>\s*\{\s*"(name|arguments)"'), "<tool_call>", "</tool_call>"
-    ),
-    "mistral": ToolFormat(
-        re.compile(r"\[TOOL_CALLS\]\s*(\[\s*\{|\w+\[ARGS\])"),
-        "[TOOL_CALLS]",
-        separator=", ",
-        listed=True,
-        id_prefix="",  # Mistral's templates refuse an id that is not nine letters and digits
-        id_length=9,
-    ),
-    "llama3_json": ToolFormat(
-        re.compile(r'\{"name": [^,]+, "parameters": '), separator="; ", arguments_key="parameters"
-    ),
-}
-
-
-def forced_call_format(template: str) -> ToolFormat:
-    """The format of forced calls without a parser: the one whose marker is in the template.
-
-    Llama's has an empty marker, so it is the fallback.
-    """
-    return next(form for form in TOOL_FORMATS.values() if form.marker in template)
 
 
 class Function(NamedTuple):
@@ -107,6 +53,10 @@ class ToolUse(NamedTuple):
     def has_schemas(self) -> bool:
         """Whether the arguments of some call are constrained by their schema."""
         return self.forced or any(function.strict for function in self.functions)
+
+    def holds(self, function: Function) -> bool:
+        """Whether the arguments of this function's calls are constrained by their schema."""
+        return self.forced or function.strict
 
 
 def clean_tools(tools: object) -> list[dict[str, Any]]:

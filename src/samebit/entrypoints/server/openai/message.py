@@ -9,14 +9,10 @@ from samebit.engine.outputs.request_output import CompletionOutput
 from samebit.entrypoints.server.openai.reply import Json
 from samebit.entrypoints.server.openai.schemas import AllowedToolsChoice, ChatBody, NamedToolChoice
 from samebit.errors import InvalidRequestError, brief
+from samebit.processing.replies.formats import TOOL_FORMATS
 from samebit.processing.replies.parser import CallPiece, ReplyParser
-from samebit.processing.replies.tools import (
-    TOOL_FORMATS,
-    Function,
-    ToolUse,
-    forced_call_format,
-    functions_of,
-)
+from samebit.processing.replies.selection import forced_call_format
+from samebit.processing.replies.tools import Function, ToolUse, functions_of
 
 
 def tool_use(
@@ -48,7 +44,14 @@ def tool_use(
     if parser:
         form = TOOL_FORMATS[parser]
     else:
-        form = forced_call_format(model.chat_template(with_tools=True).source)
+        source = model.chat_template(with_tools=True).source
+        form = forced_call_format(source, model.reasoning_parser)
+    for name in (f.name for f in functions if not form.name_syntax.fullmatch(f.name)):
+        raise InvalidRequestError(
+            f"This model's calls cannot hold the tool name {brief(name)}. Use one without spaces, "
+            "braces and angle brackets.",
+            "tools",
+        )
     return ToolUse(form, functions, forced=choice != "auto", parallel=parallel)
 
 

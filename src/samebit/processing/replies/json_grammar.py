@@ -1,13 +1,13 @@
-"""Builds the grammar of one tool call that the model opens under `tool_choice: "auto"`.
+"""Builds the grammar of one JSON call that the model opens under `tool_choice: "auto"`.
 
-The grammar requires a tool's name and valid JSON, and allows every spelling that `CallReader`
+The grammar requires a tool's name and valid JSON, and allows every spelling that `JsonReader`
 parses.
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from samebit.processing.replies.reply_grammar import GrammarWriter
+from samebit.processing.replies.grammar_writer import GrammarWriter
 from samebit.processing.replies.tools import MISTRAL_TAG, ToolUse
 
 # `no_forcing` leaves the model its own choice of tokens where only one text can follow.
@@ -22,7 +22,7 @@ loose: object | "null" | "\"" object_2 "\""
 """
 
 # Without a bound on white space, a small model can fill its answer with it. A number may have
-# leading zeros, which `CallReader` drops: a mask against them would cut `007` down to `0`.
+# leading zeros, which `JsonReader` drops: a mask against them would cut `007` down to `0`.
 _JSON = r"""
 SPACE#: /{space}{{1,64}}/
 STRING#: /{quote}([^"\\\x00-\x1F]|{backslash}({quote}|{backslash}|[\/bfnrt]|u[0-9a-fA-F]{{4}}))*{quote}/
@@ -41,9 +41,9 @@ _PLAIN_JSON = _JSON.format(space=r"[ \t\r\n]", quote='"', backslash=r"\\").repla
 _JSON_IN_A_STRING = _JSON.format(space="[ ]", quote=r'\\"', backslash=r"\\\\").replace("#", "_2")
 
 
-def call_grammar(tools: ToolUse, special_id: Callable[[str], int | None]) -> str:
+def open_call_grammar(writer: GrammarWriter, tools: ToolUse, *, name_first: bool) -> str:
     """Returns an llguidance grammar that ends with the token that holds the call's last brace."""
-    writer, objects, bare = GrammarWriter(special_id), [], []
+    objects, bare = [], []
     tag = f"({json.dumps(MISTRAL_TAG)} | {writer.marker(MISTRAL_TAG)})?"
     names = [function.name for function in tools.functions if not function.strict]
     rules = [f"TOOL: {_quoted(names)}", f"BARE_TOOL: {_either(names)}"] if names else []
@@ -54,11 +54,11 @@ def call_grammar(tools: ToolUse, special_id: Callable[[str], int | None]) -> str
         ]
         bare.append(f"BARE_TOOL {tag} object")
     for function in (function for function in tools.functions if function.strict):
-        arguments = writer.arguments(function)
+        arguments = writer.arguments(function.schema)
         objects.append(f"NAME ({_quoted([function.name])}) COMMA ARGUMENTS {arguments}")
         bare.append(f"{_either([function.name])} {tag} {arguments}")
     calls = [f"OPEN_LIST? OPEN (label COMMA)* ({' | '.join(objects)}) CLOSE"]
-    calls += bare if tools.format.listed else []
+    calls += bare if name_first else []
     start = f"SPACE? ({' | '.join(calls)}) REST?"
     return writer.finish(start, *rules, _CALL, _PLAIN_JSON, _JSON_IN_A_STRING)
 
