@@ -1,4 +1,5 @@
 import io
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,7 +8,9 @@ from samebit.cli.main import run
 from samebit.engine.background import BackgroundEngine
 from samebit.processing.tokenization.tokenizer import Tokenizer
 from tests.support.answers import SMOL
+from tests.support.families import write_family_model
 from tests.support.servers import server_thread
+from tests.support.tools import saying
 
 
 class Terminal(io.StringIO):
@@ -48,6 +51,13 @@ def test_a_conversation_remembers_until_it_is_cleared(converse):
         ]
     assert (status, out) == (0, "".join(f"{text}\n" for text in expected))
     assert expected[1] != expected[2]
+
+
+def test_reasoning_whose_markers_are_not_printed_goes_to_standard_error(converse, tmp_path):
+    model = SimpleNamespace(tokenizer=Tokenizer(write_family_model(tmp_path, "gemma4")))
+    flags = ("--default-chat-template-kwargs", '{"enable_thinking": true}')
+    with saying(SimpleNamespace(background=SimpleNamespace(model=model)), "<|channel>H<channel|>Y"):
+        assert converse(io.StringIO("a\n"), tmp_path, *flags) == (0, "Y\n", "H")
 
 
 def test_a_message_that_is_too_long_ends_a_script_but_not_a_person(converse, tiny):

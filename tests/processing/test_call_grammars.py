@@ -38,6 +38,9 @@ PETS = [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}]
 CASES = [
     (TEXT, ["", ' a\n"b" \\ <潮> ', "1"]),
     (TEXT | {"minLength": 2, "maxLength": 3}, ["潮\n", "abc"]),
+    (TEXT | {"minLength": 1, "maxLength": 9999}, ["a", "a\nb" * 50]),
+    (TEXT | {"minLength": 40}, ["a\n" * 20 + "b"]),
+    (TEXT | {"pattern": r"\S", "maxLength": 300}, [" a "]),
     (TEXT | {"pattern": "^a[|b]+$|c"}, ["a|b", "xcx"]),
     (TEXT | {"format": "date"}, ["2024-02-29", "2000-02-29", "2026-12-31"]),
     (TEXT | {"format": "uuid"}, ["123e4567-e89b-42d3-a456-426614174000"]),
@@ -166,6 +169,15 @@ def test_a_call_has_its_required_keys_and_may_have_the_others(form, keys):
 
 
 @pytest.mark.parametrize("form", TAGGED)
+def test_a_string_with_a_length_may_hold_tags_and_cannot_end_early(form):
+    layout = forced(form, {"properties": {"a": TEXT | {"minLength": 2, "maxLength": 30}}})
+    for value, fits in (("<p>\n</p></parameter>\n!", True), ("a", False), ("a" * 31, False)):
+        text = TOOL_FORMATS[form].write([{"name": "f", "arguments": {"a": value}}])
+        assert words(True).accepts(compiled(layout), text) == fits
+        assert json.loads(parse_with([text], layout)[2][0][1]) == {"a": value}
+
+
+@pytest.mark.parametrize("form", TAGGED)
 def test_other_keys_cannot_repeat_a_listed_one(form):
     root = {"properties": {"a": COUNT}, "additionalProperties": TEXT}
     start, write = compiled(forced(form, root)), TOOL_FORMATS[form].write
@@ -205,7 +217,7 @@ def test_an_invalid_schema_is_a_value_error(form, schema):
 def test_an_open_call_is_whole_just_where_the_tracker_finds_its_end(form, special):
     layout, own, random = forced(form, {}, strict=False), words(special), Random(0)
     tools, closer = layout.tools._replace(forced=False), TOOL_FORMATS[form].closer
-    start = own.matcher(call_grammar(tools, own.special_id))
+    start, layout = own.matcher(call_grammar(tools, own.special_id)), layout._replace(tools=tools)
     endings = ["\n</parameter>", "</parameter>", "<parameter=", '<|"|>', closer, "</function>"]
     texts = [text for _ in range(20) if (text := own.sample(start, random, endings))]
     assert len(texts) > 10

@@ -17,9 +17,14 @@ from samebit.engine.args import EngineArgs, checked
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.flags import add_decided_flags
 from samebit.engine.inputs.chats import render_chat
+from samebit.engine.inputs.constraints import Constraints
 from samebit.entrypoints.launch import open_engine
 from samebit.errors import ConfigError, GenerationError, InvalidRequestError, RemoteError
 from samebit.policy import flags as policy
+from samebit.processing.replies.formats import REASONING_FORMATS
+from samebit.processing.replies.parser import Layout, ReplyParser
+from samebit.processing.replies.reasoning import THINK, Thinking
+from samebit.processing.replies.selection import AUTO
 from samebit.sampling_params import RequestOutputKind, SamplingParams
 
 USAGE = "[MODEL] [FLAGS]"
@@ -76,6 +81,7 @@ def run(flags: Namespace) -> int:
         if flags.url is None:
             if Console(stderr=True).is_terminal:
                 print(f"Loading {args.model}...", file=sys.stderr)
+            args = dataclasses.replace(args, reasoning_parser=args.reasoning_parser or AUTO)
             engine = stack.enter_context(closing(open_engine(args)))
             engine.model.chat_template()  # a model without one is refused before the first message
             reply, name = partial(_local_reply, engine, _params(engine, settings)), args.model
@@ -105,13 +111,23 @@ def _params(engine: BackgroundEngine, settings: Mapping[str, Any]) -> SamplingPa
 def _local_reply(
     engine: BackgroundEngine, params: SamplingParams, messages: Messages
 ) -> Iterator[tuple[str, str, str | None]]:
+    """Reasoning stays in the text where `<think>` shows it. Other markers would not be printed."""
     chat = render_chat(engine.model, messages)
+    reasoning = REASONING_FORMATS.get(engine.model.reasoning_parser or "")
+    splits = reasoning and THINK not in reasoning.openers
     request = engine.input_processor.process(
-        "chat", {"prompt": chat}, params, add_special_tokens=False
+        "chat",
+        {"prompt": chat},
+        params,
+        add_special_tokens=False,
+        constraints=Constraints(continued=chat.continued) if splits else None,
     )
+    parser = ReplyParser(request.constraints.layout if splits else Layout(Thinking.OVER))
     with closing(engine.results([request])) as results:
         for _, output in results:
-            yield "", output.outputs[0].text, output.outputs[0].finish_reason
+            choice = output.outputs[0]
+            piece = parser.push(choice.text, last=choice.finished())
+            yield piece.reasoning, piece.content, choice.finish_reason
 
 
 class _Conversation:

@@ -5,15 +5,19 @@ from contextlib import ExitStack
 from functools import cache
 
 import pytest
+import tokenizers
 from jsonschema import validate
 
 from samebit.cli.main import run
 from samebit.errors import ConfigError
-from samebit.processing.chat.template import ChatTemplate
+from samebit.processing.chat.special_tokens import Markers
+from samebit.processing.chat.template import Chat, ChatTemplate
+from samebit.processing.tokenization.tokenizer import Tokenizer
 from tests.support.families import TEMPLATES, TOKENS, write_family_model
 from tests.support.http import CHAT, HELLO, post
 from tests.support.records import changed, record
 from tests.support.servers import server_thread
+from tests.support.tokenizers import write_byte_level
 from tests.support.tools import (
     ASK,
     NAMED,
@@ -87,7 +91,7 @@ def prompt_of(server, messages, **more):
 
 @pytest.mark.parametrize(
     ("family", "reasoning"),
-    zip(SPEECH, ["qwen3", "gemma4", "granite", None, "openai_gptoss"], strict=True),
+    [*zip(SPEECH, ["qwen3", "gemma4", "granite", None, "openai_gptoss"], strict=True)],
 )
 def test_the_template_implies_the_parsers(family, reasoning):
     template = ChatTemplate(TEMPLATES[family], {}, "unknown")
@@ -218,6 +222,22 @@ def test_markers_in_arguments_and_results_stay_text(servers, family):
     assert marked == plain != []
 
 
+def test_phis_tags_stay_text_though_its_tokenizer_does_not_declare_them_special(tmp_path):
+    write_byte_level(tmp_path)
+    inner = tokenizers.Tokenizer.from_file(path := str(tmp_path / "tokenizer.json"))
+    inner.add_tokens(["<|tool_call|>"])
+    inner.save(path)
+    markers = Markers(Tokenizer(tmp_path), [TEMPLATES["phi4_mini_json"]])
+    masked = markers.masked(Chat([{"role": "user", "content": ["<|tool_call|>"]}]))
+    ids = markers.encode(
+        "<|tool_call|>" * 2,
+        "<|tool_call|>" + masked.messages[0]["content"][0],
+        add_special_tokens=False,
+        most=None,
+    )
+    assert ids.count(inner.token_to_id("<|tool_call|>")) == 1
+
+
 def test_harmony_shows_the_content_beside_a_call_after_an_answer_too(servers):
     messages = [*HELLO, *exchange("!"), {"role": "assistant", "content": "High."}, *HELLO]
     assert "final<|message|>Wait.<|end|>" in prompt_of(servers("openai"), messages, tools=TOOLS)[0]
@@ -232,6 +252,16 @@ def tool(**function):
     [
         ("openai", {"reasoning_effort": "none"}, "one of low, medium, high"),
         ("openai", {"chat_template_kwargs": {"enable_thinking": False}}, "always reasons"),
+        (
+            "openai",
+            {
+                "messages": [
+                    *HELLO,
+                    exchange("!")[0] | {"content": "", "reasoning": None, "thinking": "A"},
+                ]
+            },
+            "reads the message keys ['thinking']",
+        ),
         ("openai", {"ignore_eos": True}, "ignore_eos cannot be used with tools"),
         ("openai", tool(name="a b"), "cannot hold the tool name 'a b'"),
         ("qwen3_coder", tool(name="a>"), "cannot hold the tool name 'a>'"),

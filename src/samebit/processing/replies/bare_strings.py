@@ -29,13 +29,22 @@ _FORMATS = {
 _PATTERN_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\^?[a-z]++:\]|[^\]\\])*+\]|.", re.DOTALL)
 
 
-def bare_string(shapes: Shapes, shape: Schema) -> str:
-    """Returns the body of a terminal for a shape of the type `string`. Raises `ValueError`."""
+def has_length(shape: Schema) -> bool:
+    return "minLength" in shape or "maxLength" in shape
+
+
+def bare_string(shapes: Shapes, shape: Schema, *, is_before_a_tag: bool) -> str:
+    """Returns the body of a terminal for a shape of the type `string`. Raises `ValueError`.
+
+    If a tag in the same terminal ends the string, one that `has_length` cannot hold `<`. llguidance
+    cannot both count characters and keep a tag out of them.
+    """
     if "const" in shape:
         return json.dumps(shape["const"])
     patterns = []
-    if "minLength" in shape or "maxLength" in shape:
-        patterns.append(f"(?s:.){{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}}")
+    if has_length(shape):
+        character = "[^<]" if is_before_a_tag else "(?s:.)"
+        patterns.append(f"{character}{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}}")
     if "pattern" in shape:
         patterns.append(_anywhere(from_ecma(shape["pattern"])))
     if (name := shape.get("format")) in _FORMATS:

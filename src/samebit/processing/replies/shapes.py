@@ -36,7 +36,11 @@ _KEYWORDS = {
 _ANY_TYPE = [name for name in _KEYWORDS if name != "integer"]
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _NO_SHAPE = ("not", "if", "$dynamicRef", "$recursiveRef")
-_NO_OPS = (("uniqueItems", False), ("propertyNames", {"type": "string"}), ("propertyNames", {}))
+_NO_OPS: Any = (
+    ("uniqueItems", False),
+    ("propertyNames", {"type": "string"}),
+    ("propertyNames", {}),
+)
 _MEMBERS = ("properties", "required", "additionalProperties")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
 _VALID: dict[str, Any] = {

@@ -60,8 +60,13 @@ class TaggedFormat(InlineFormat):
         return writer.finish(start, '%llguidance {"no_forcing": true}')
 
     @abstractmethod
-    def read_arguments(self, scanner: Scanner, function: Function, emit: Emit) -> Waiting[bool]:
-        """Emits the arguments that follow the name, as JSON. Returns whether they are whole."""
+    def read_arguments(
+        self, scanner: Scanner, schema: str, emit: Emit, *, is_held: bool
+    ) -> Waiting[bool]:
+        """Emits the arguments that follow the name, as JSON. Returns whether they are whole.
+
+        If the call `is_held` to its schema, they match `arguments`.
+        """
 
     @abstractmethod
     def any_arguments(self, writer: GrammarWriter) -> str:
@@ -106,7 +111,9 @@ class _Reader(CallReader):
             self.open_from, self.cut_off = start, True
             return start
         self.calls.append(call := Call(function.name))
-        is_whole = yield from form.read_arguments(scanner, function, call.arguments.append)
+        is_whole = yield from form.read_arguments(
+            scanner, function.schema, call.arguments.append, is_held=self._tools.holds(function)
+        )
         self.cut_off |= not is_whole
         is_closed = is_whole and (yield from scanner.expect(form.closer))
         if not is_closed and not (yield from scanner.peek()):

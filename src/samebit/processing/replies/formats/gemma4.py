@@ -23,7 +23,6 @@ from samebit.processing.replies.reasoning import ReasoningFormat
 from samebit.processing.replies.scanner import Emit, Scanner, Waiting
 from samebit.processing.replies.shapes import Shapes
 from samebit.processing.replies.tagged_format import SPACE, TaggedFormat, Tags, string_to
-from samebit.processing.replies.tools import Function
 
 _QUOTE = '<|"|>'
 _CLOSERS = {"{": "}", "[": "]"}
@@ -53,7 +52,9 @@ class _GemmaFormat(TaggedFormat):
         )
         return "".join(self.marker + call + self.closer for call in calls)
 
-    def read_arguments(self, scanner: Scanner, function: Function, emit: Emit) -> Waiting[bool]:
+    def read_arguments(
+        self, scanner: Scanner, schema: str, emit: Emit, *, is_held: bool
+    ) -> Waiting[bool]:
         emit("{")
         closers, is_first = ["}"], True
         while closers:
@@ -183,10 +184,19 @@ class _Values:
 
         def body(name: str) -> str:
             self._names[text] = name
-            shapes = self._shapes.of(schema)
-            ways = [self._other(shape) for shape in metered(shapes) if shape["type"] != "string"]
-            if strings := [bare_string(self._shapes, x) for x in shapes if x["type"] == "string"]:
-                ways.append(_string(self._writer, " | ".join(strings)))
+            if not (shapes := self._shapes.of(schema)):
+                raise ValueError(f"no value fits {brief(schema)}")
+            is_plain, ways = self._writer.special_id(_QUOTE) is None, []
+            strings, numbers = [], []  # one terminal for each: the parser holds 2,000 alternatives
+            for shape in metered(shapes):
+                if shape["type"] == "string":
+                    strings.append(bare_string(self._shapes, shape, is_before_a_tag=is_plain))
+                elif shape["type"] in ("integer", "number") and "const" in shape:
+                    numbers.append(json.dumps(_written(shape["const"])))
+                else:
+                    ways.append(self._other(shape))
+            ways += [_string(self._writer, " | ".join(strings))] if strings else []
+            ways += [self._writer.terminal(" | ".join(numbers))] if numbers else []
             return " | ".join(ways)
 
         return self._writer.rule("value", body)

@@ -146,18 +146,17 @@ class _HarmonyCalls(ToolFormat):
         last_answer, arranged, index = max(answers, default=-1), [], 0
         while index < len(messages):
             message, index = messages[index], index + 1
-            if not (calls := message.get("tool_calls")):
+            if "tool_calls" not in message:
                 thinking = {"thinking": message["reasoning"]} if "reasoning" in message else {}
                 arranged.append(message | thinking)
                 continue
-            thoughts = [message.get("reasoning", ""), *message["content"]]
             if index <= last_answer and "".join(message["content"]).strip():
                 arranged.append({"role": "assistant", "content": message["content"]})
             results: list[Message] = []
             while index < len(messages) and messages[index]["role"] == "tool":
                 results.append(messages[index])
                 index += 1
-            arranged += _exchanges(calls, results, "\n".join(filter(str.strip, thoughts)))
+            arranged += _exchanges(message, results)
         return arranged
 
     def needs_whole_grammar(
@@ -184,17 +183,19 @@ def _is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
 
 
-def _exchanges(calls: Sequence[Message], results: list[Message], thinking: str) -> list[Message]:
+def _exchanges(message: Message, results: Sequence[Message]) -> list[Message]:
     """Returns a message for each call, followed by its results: by id, or else by position."""
+    calls, thoughts = message["tool_calls"], [message.get("reasoning", ""), *message["content"]]
     places = {call.get("id"): place for place, call in enumerate(calls)}
     has_ids = len(places) == len(calls) and None not in places
     exchanges = [[{"role": "assistant", "content": [""], "tool_calls": [call]}] for call in calls]
     for position, result in enumerate(results):
         place = places.get(result.get("tool_call_id"), position) if has_ids else position
         exchanges[min(place, len(calls) - 1)].append(result)
-    if thinking:
+    exchanges[0][0] = message | exchanges[0][0]
+    if thinking := "\n".join(filter(str.strip, thoughts)):
         exchanges[0][0]["thinking"] = thinking
-    return [message for exchange in exchanges for message in exchange]
+    return [one for exchange in exchanges for one in exchange]
 
 
 @dataclass(frozen=True, kw_only=True)

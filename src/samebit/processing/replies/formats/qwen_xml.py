@@ -23,7 +23,7 @@ from samebit.errors import brief
 from samebit.processing.grammars.dialects import json_grammar
 from samebit.processing.grammars.subschemas import Schema
 from samebit.processing.grammars.time_limit import metered
-from samebit.processing.replies.bare_strings import bare_string
+from samebit.processing.replies.bare_strings import bare_string, has_length
 from samebit.processing.replies.call_reader import parsed
 from samebit.processing.replies.grammar_writer import ANY, GrammarWriter, either, pattern_of
 from samebit.processing.replies.numerals import without_leading_zeros
@@ -31,11 +31,11 @@ from samebit.processing.replies.scanner import Emit, Scanner, Waiting
 from samebit.processing.replies.shapes import Shapes, type_of
 from samebit.processing.replies.tagged_format import SPACE, TaggedFormat, Tags, string_to
 from samebit.processing.replies.tool_format import either_bytes
-from samebit.processing.replies.tools import Function
 
 _PARAMETER, _PARAMETER_END, _FUNCTION_END = "<parameter=", "</parameter>", "</function>"
 # A value on lines of its own ends only at a tag next to a line break, which no JSON string holds.
-_BLOCK_ENDS = (f"\n{_PARAMETER_END}", f"{_PARAMETER_END}\n")
+_VALUE_END = f"\n{_PARAMETER_END}"
+_BLOCK_ENDS = (_VALUE_END, f"{_PARAMETER_END}\n")
 _KEY = re.compile(r"[^<>\n]*")
 _ANY_KEY = r"/[^<>\n]{1,256}/"
 _STATES = {
@@ -72,17 +72,19 @@ class _XmlFormat(TaggedFormat):
             lines += [_FUNCTION_END, self.closer]
         return "\n".join(lines)
 
-    def read_arguments(self, scanner: Scanner, function: Function, emit: Emit) -> Waiting[bool]:
+    def read_arguments(
+        self, scanner: Scanner, schema: str, emit: Emit, *, is_held: bool
+    ) -> Waiting[bool]:
         emit("{")
-        separator = ""
+        separator, (listed, others) = "", _parameters(schema)
+        ends = [_VALUE_END] if is_held else _BLOCK_ENDS
         while (tag := (yield from scanner.expect(_PARAMETER, _FUNCTION_END))) == _PARAMETER:
             key = yield from scanner.run(_KEY)
             if not (yield from scanner.expect(">")):
                 return False
             emit(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
             separator = ", "
-            listed, others = _parameters(function.schema)
-            if not (yield from _read_value(scanner, listed.get(key, others), emit)):
+            if not (yield from _read_value(scanner, listed.get(key, others), ends, emit)):
                 return False
         if tag:
             emit("}")
@@ -90,7 +92,8 @@ class _XmlFormat(TaggedFormat):
 
     def any_arguments(self, writer: GrammarWriter) -> str:
         head = f'"{_PARAMETER}" {_ANY_KEY} ">"'
-        block = _ended(writer, f"/{ANY}{pattern_of(*_BLOCK_ENDS)}/")
+        through_end = ANY + pattern_of(*_BLOCK_ENDS)
+        block = f"(/{through_end}/ & ~/{through_end}(?s:.+)/)"
         inline = f'({writer.text_without(_PARAMETER_END)} & ~/\\n{ANY}/) "{_PARAMETER_END}"'
         value = writer.terminal(f'"\\n" {block} | {inline}')
         return f'({SPACE} {writer.terminal(head)} {value})* {SPACE} "{_FUNCTION_END}"'
@@ -142,11 +145,13 @@ def _shapes_or_any(shapes: Shapes, schema: object) -> list[Schema]:
         return [{"type": kind} for kind in ("string", *_SCALARS, "array", "object")]
 
 
-def _read_value(scanner: Scanner, shapes: Sequence[Schema], emit: Emit) -> Waiting[bool]:
+def _read_value(
+    scanner: Scanner, shapes: Sequence[Schema], block_ends: Sequence[str], emit: Emit
+) -> Waiting[bool]:
     """Emits a string as it arrives, and any other value once it is whole."""
     is_block = (yield from scanner.peek()) == "\n"
     scanner.at += is_block
-    ends = _BLOCK_ENDS if is_block else [_PARAMETER_END]
+    ends = block_ends if is_block else [_PARAMETER_END]
     if all(shape["type"] == "string" for shape in shapes):
         emit('"')
         if is_whole := (yield from scanner.until(ends, string_to(emit))):
@@ -180,14 +185,9 @@ def _typed(text: str, shapes: Sequence[Schema]) -> str:
 # Grammars
 
 
-def _ended(writer: GrammarWriter, body: str) -> str:
-    """Returns a terminal for those matches of `body` in which the value ends only at their end."""
-    return writer.terminal(f"({body}) & ~/{ANY}{pattern_of(*_BLOCK_ENDS)}(?s:.+)/")
-
-
 def _value(writer: GrammarWriter, shapes: Shapes, schema: Any) -> str:
     """Matches a value and its closing tag, such that `_typed` gives back a value that fits."""
-    end = json.dumps(_BLOCK_ENDS[0])
+    end = json.dumps(_VALUE_END)
     if all(shape["type"] != "string" for shape in shapes.of(schema, leniently=True)):
         return f"{writer.embed(json_grammar(shapes.standalone(schema)))} {end}"
     found = shapes.of(schema)
@@ -195,17 +195,45 @@ def _value(writer: GrammarWriter, shapes: Shapes, schema: Any) -> str:
     for shape in metered(found):
         kind, is_plain = shape["type"], len(shape) == 1
         if "const" in shape:
-            texts.append(json.dumps(_written(shape["const"])))
+            if _VALUE_END in (text := _written(shape["const"])):
+                raise ValueError(f"the value {brief(text)} cannot stand between XML tags")
+            texts.append(json.dumps(text))
         elif kind == "string":
-            strings.append(bare_string(shapes, shape))
+            strings.append(shape)
         elif is_plain and kind in _SCALARS:
             texts.append(_SCALARS[kind])
         elif not (is_plain and _STRING in found):
             embedded.append(f"{writer.embed(json_grammar(shapes.standalone(shape)))} {end}")
             reserved += _FIRST_CHARACTERS[kind]
-    # A string that began like a constrained value of another type might be read as one.
-    texts += (f"({body} & ~/[{reserved}]{ANY}/)" if reserved else body for body in strings)
-    return either([_ended(writer, f"({' | '.join(texts)}) {end}"), *embedded])
+    texts += (_string(shapes, shape, reserved) for shape in strings)
+    return either([writer.rule("value", f"({' | '.join(texts)}) {end}", "[lazy]"), *embedded])
+
+
+def _string(shapes: Shapes, shape: Schema, reserved: str) -> str:
+    """Matches a string that is valid if the first closing tag after its start ends it.
+
+    It does not begin with a `reserved` character, which would make it read as another type.
+    """
+    if shape.keys() <= {"type", "minLength", "maxLength"} and not reserved:
+        return _counted(shape.get("minLength", 0), shape.get("maxLength"))
+    conditions = [bare_string(shapes, shape, is_before_a_tag=True)]
+    conditions += [] if has_length(shape) else [f"~/{ANY}{pattern_of(_VALUE_END)}{ANY}/"]
+    conditions += [f"~/[{reserved}]{ANY}/"] if reserved else []
+    return f"({' & '.join(conditions)})"
+
+
+def _counted(least: int, most: int | None) -> str:
+    """Matches `least` to `most` characters, where no closing tag begins among the first `least`."""
+
+    def rest(used: int) -> str:
+        return f"(?s:.){{0,{'' if most is None else most - used}}}"
+
+    if most is not None and most < least:
+        raise ValueError(f"its minLength of {least} is over its maxLength")
+    if not least:
+        return f"/{rest(0)}/"
+    more = "" if most == least else f"([^<]{rest(least + 1)})?"
+    return rf"/[^\n]{{{least}}}{rest(least)}|[^<]{{{least}}}{more}/"
 
 
 CALLS = _XmlFormat(
