@@ -20,6 +20,16 @@ PINNED = {
     "qwen2": "707e853e984dcb40 f17ad5678467b0dc a5cc7617dea8312d",
     "qwen3": "3a0a51e6d2e8dfa8 5f9552b6102d1297 7e5e27faeb5c98c7",
     "smollm3": "996bed7e815fd5e3 195187977b94eaae d6b2257dd299cd7a",
+    "qwen3_moe": "97d797e3ce7b20b7 e04f24b41750256b 85882b8af3c26794",
+    "mixtral": "5265b575441ad80b 53c6a2c139a4d315 581f483cbaa28a03",
+    "granite": "3bedcc21d768366f 503cb9da79de48af e291a0596a5f15dc",
+    "granitemoe": "06be4fc3c19db2bb 6692309b536fe0be b5ab5f6541567f59",
+    "phi3": "2f3fd9633fc97a1d aeee6c725843551c c6348dbf314e663d",
+    "qwen3_5_text": "e1b644b67a9d7223 0d54d5d4c53e8b46 9952fc0f382b6a56",
+    "qwen3_5_moe_text": "22d36c9938eb01c1 9430baeac894d4e2 5f7dfb9ac5a1cee2",
+    "gemma3_text": "5b55d9af431e1b19 dea744db433c5cb8 0e76244b71c7c3ef",
+    "gemma4_text": "dd4bb6d061308c54 483b20c3aa2c88f2 0ad37596ae6078a7",
+    "gpt_oss": "96ed468d61e75ecc 3ff27b31ce45f647 b9137a2ee8a7d53b",
 }
 
 
