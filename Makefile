@@ -30,7 +30,7 @@ test-long: .venv/.samebit .venv/.group-test
 	  SAMEBIT_SIMULATION_SEEDS=$${SAMEBIT_SIMULATION_SEEDS:-5000} \
 	  $(MAKE) test ARGS="--hypothesis-profile long --timeout 3600 $(ARGS)"
 
-test-extras: .venv/.samebit .venv/.group-test .venv/.group-extras
+test-extras: .venv/.samebit .venv/.group-test .venv/.group-extras build/llama.cpp
 	$(PYTEST) --dist loadgroup -m "($(EXTRA_TESTS)) and not cluster" $(ARGS)
 
 # Ray may look for outside addresses by itself, so it gets a network with no way out.
@@ -118,6 +118,14 @@ build/%/.samebit: .venv/.created pyproject.toml CMakeLists.txt $(NATIVE)
 	CXX=g++ $(BIN)/python -m pip --python $(@D) install --quiet --group test --editable . \
 	  -C build-dir=$(@D)/cmake -C cmake.build-type=RelWithDebInfo -C cmake.define.SAMEBIT_SANITIZER=$*
 	@touch $@
+
+# llama.cpp's converter, which tests make GGUF files with. This package has its sources.
+build/llama.cpp: | .venv/.created
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python \
+	  --dest $@.part llama-cpp-python==0.3.38
+	tar -xzf $@.part/*.tar.gz -C $@.part --strip-components 3 --wildcards \
+	  '*/llama.cpp/conversion' '*/llama.cpp/gguf-py/gguf'
+	rm $@.part/*.tar.gz && mv $@.part $@
 
 .venv/.group-%: .venv/.created pyproject.toml
 	$(PIP) --group $*

@@ -50,3 +50,11 @@ def test_a_table_grows_to_the_whole_length_or_not_at_all():
     pool, table = BlockPool(3), []
     assert pool.extend_table(table, 2) and pool.extend_table(table, 1) and table == [0, 1]
     assert not pool.extend_table(table, 4) and (table, pool.held) == ([0, 1], 2)
+
+
+def test_with_enough_idle_blocks_it_evicts_before_it_touches_more_memory():
+    pool = BlockPool(10, max_idle=2)
+    for number in range(5):
+        pool.release([pool.publish(*pool.acquire((), 1), bytes([number]))])
+    assert pool.vacant() == [range(2, 10)]
+    assert sorted(pool.acquire((), 10)) == list(range(10))

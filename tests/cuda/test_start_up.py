@@ -9,6 +9,7 @@ import pytest
 
 from samebit import LLM, ConfigError
 from tests.support.checkpoints import tiny_config, write_checkpoint
+from tests.support.families import LATER_FAMILIES
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("device")]
 
@@ -125,6 +126,12 @@ def test_a_machine_that_cannot_run_it_is_told_why(
     )
     with gpus, pytest.raises(ConfigError, match=message):
         LLM(tiny)
+
+
+@pytest.mark.parametrize("family", LATER_FAMILIES)
+def test_a_family_whose_ops_it_lacks_is_refused_by_name(tiny_models, family):
+    with pytest.raises(ConfigError, match="--device cuda lacks the op"):
+        LLM(tiny_models[family])
 
 
 def test_without_the_extra_it_says_what_to_install_and_auto_needs_none(tiny, monkeypatch):

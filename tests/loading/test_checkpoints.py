@@ -98,7 +98,7 @@ def test_the_fingerprint_covers_the_weights_config_tokenizer_and_template(tiny, 
     [
         (
             {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
-            "GPT2LMHeadModel.*It has Llama",
+            "GPT2LMHeadModel.*It has .*Llama",
         ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act: 'gelu'"),

@@ -11,6 +11,7 @@ import pytest
 from samebit import LLM, ConfigError, ModelError, SamplingParams
 from samebit.loading import checkpoint
 from samebit.loading.gguf.names import choose
+from samebit.loading.model_config import parse_config
 from samebit.loading.sources import find_model, settings_of
 from samebit.loading.weights import WeightLoader
 from tests.support.answers import PROSE, SMOL, alone, answer, few_requests
@@ -74,7 +75,7 @@ def test_llamas_biases_and_heads_that_span_slabs_are_put_back_in_order(tmp_path,
 def test_quantized_rows_are_put_back_in_order(path):
     config = plain_config(**WIDE)
     tensors = mixed_tensors(config)
-    found = find_model(str(write_gguf(path, config, tensors))).read_tensors(config["head_dim"])
+    found = find_model(str(write_gguf(path, config, tensors))).read_tensors(parse_config(config))
     assert found.keys() == tensors.keys()
     for name, stored in tensors.items():
         if isinstance(stored, tuple):
@@ -173,14 +174,18 @@ def test_flags_replace_what_the_file_holds_and_what_is_refused(tmp_path, path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"general.architecture": "mamba"}, "'mamba'. samebit implements llama, qwen2, qwen3"),
+        (
+            {"general.architecture": "mamba"},
+            "'mamba'. samebit implements .*llama, phi3, qwen2, qwen3",
+        ),
         ({"general.type": "adapter"}, "general.type is 'adapter'"),
         ({"general.quantization_version": 1}, "quantization_version is 1"),
         ({"llama.block_count": None}, "lacks llama.block_count"),
         ({"llama.block_count": 1}, "no use for: 'model.layers.1"),
         ({"llama.block_count": 2**30}, "lacks the tensor model.layers.2"),
         ({"llama.attention.head_count": [6, 6]}, r"head_count is \[6, 6\]"),
-        ({"llama.expert_count": 8}, "'llama.expert_count'.*--hf-overrides"),
+        ({"llama.expert_count": 8}, "lacks llama.expert_used_count"),
+        ({"llama.expert_group_count": 8}, "'llama.expert_group_count'.*--hf-overrides"),
         ({"llama.rope.dimension_count": 10}, "'llama.rope.dimension_count'"),
         ({"llama.attention.causal": False}, "'llama.attention.causal'"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope'"),

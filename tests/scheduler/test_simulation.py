@@ -76,8 +76,10 @@ def leaking_a_block(patch):
 
 
 def freeing_a_window_too_soon(patch):
-    real = SlidingWindowManager.advance
-    patch.setattr(SlidingWindowManager, "advance", lambda self, s, n: real(self, s, s.num_tokens))
+    def first(self, count):
+        return max(0, count * self.block_size + 2 - self._window) // self.block_size
+
+    patch.setattr(SlidingWindowManager, "_first", first)
 
 
 def keeping_the_state_of_rejected_drafts(patch):

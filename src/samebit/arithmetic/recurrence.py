@@ -24,8 +24,8 @@ def causal_convolution(x: Floats, filters: Floats) -> Floats:
     return f32(total * sigmoid(total))
 
 
-def _with_length(x: Floats, length: Floats) -> Floats:
-    return f32(x * (length / np.sqrt(lane_sum(x * x) + f32(1e-6)))[..., None])
+def _with_length(x: Floats, length: float) -> Floats:
+    return f32(x * (f32(length) / np.sqrt(lane_sum(x * x) + f32(1e-6)))[..., None])
 
 
 def _recall(memory: Floats, keys: Floats) -> Floats:
@@ -56,8 +56,8 @@ def gated_delta(
         np.repeat(part.reshape(length, key_heads, key_dim), heads // key_heads, axis=1)
         for part in parts[:2]
     )
-    queries = _with_length(queries, f32(1) / np.sqrt(f32(key_dim)))
-    keys, values = _with_length(keys, f32(1)), parts[2].reshape(length, heads, -1)
+    queries = _with_length(queries, float(f32(1) / np.sqrt(f32(key_dim))))
+    keys, values = _with_length(keys, 1), parts[2].reshape(length, heads, -1)
     decays = exp(softplus(steps + step_biases) * -rates)[..., None]
     memory, out = np.zeros((heads, key_dim, values.shape[2]), np.float32), np.empty_like(values)
     for position, strength in enumerate(sigmoid(strengths)[..., None]):

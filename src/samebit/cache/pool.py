@@ -1,5 +1,6 @@
 """The allocator of KV blocks, with the prefix cache's index and its LRU eviction."""
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
@@ -17,14 +18,18 @@ class BlockPool:
     A block is untouched (never used), empty, held by sequences, or idle. An idle block has no
     holder but is still published, which means that a lookup of its key finds it. Allocation takes
     empty blocks first, so that memory is touched only as the pool fills, then untouched ones, and
-    evicts idle ones last.
+    evicts idle ones last. With `max_idle` idle blocks or more, it evicts before it touches another.
     """
 
     def __init__(
-        self, capacity: int, on_evict: Callable[[int, BlockKey], None] | None = None
+        self,
+        capacity: int,
+        on_evict: Callable[[int, BlockKey], None] | None = None,
+        max_idle: float = math.inf,
     ) -> None:
         self.capacity = capacity
         self._on_evict = on_evict
+        self._max_idle = max_idle
         self._touched = 0
         self._empty: list[int] = []
         self._ref_counts: dict[int, int] = {}
@@ -136,7 +141,7 @@ class BlockPool:
     def _take_free_block(self) -> int:
         if self._empty:
             return self._empty.pop()
-        if self._touched < self.capacity:
+        if self._touched < self.capacity and len(self._idle) < self._max_idle:
             self._touched += 1
             return self._touched - 1
         block, _ = self._idle.popitem(last=False)

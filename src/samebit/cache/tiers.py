@@ -7,6 +7,8 @@ from samebit.cache.pool import BlockPool
 from samebit.cache.swap import SwapTier
 from samebit.step import CacheKind, Transfer
 
+MIN_SNAPSHOTS = 64
+
 
 class TieredCache:
     """Finds cached blocks in memory or in swap, and plans the copies that bring them back."""
@@ -14,7 +16,9 @@ class TieredCache:
     def __init__(self, kind: CacheKind, blocks: int, swap_pages: int) -> None:
         self.kind = kind
         self.swap = SwapTier(swap_pages, kind)
-        self.pool = BlockPool(blocks, on_evict=self.swap.plan_spill)
+        # States are large, so snapshots alone must not fill a pool that is sized for a full batch.
+        max_idle = max(MIN_SNAPSHOTS, blocks // 3) if kind is CacheKind.STATE else blocks
+        self.pool = BlockPool(blocks, self.swap.plan_spill, max_idle)
 
     def has(self, key: BlockKey) -> bool:
         return self.pool.find(key) is not None or self.swap.pages.find(key) is not None

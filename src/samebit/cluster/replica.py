@@ -22,7 +22,7 @@ from samebit.engine.outputs.output_queue import OutputQueue
 from samebit.engine.startup.build import build_engine
 from samebit.engine.startup.worker import LoadResult
 from samebit.errors import EngineDeadError
-from samebit.runner.runner import MemoryPlan
+from samebit.step import MemoryPlan
 
 HEARTBEAT_SECONDS = 0.5
 

@@ -54,7 +54,7 @@ class Gemma4Config(GemmaConfig):
         layers, kinds = given.get("per_layer_config"), given.get("layer_types")
         if not isinstance(layers, dict) or not isinstance(kinds, list):
             return given
-        own = next(iter(layers.values()), {})
+        own: Any = next(iter(layers.values()), {})
         full = [str(index) for index, kind in enumerate(kinds) if kind == "full_attention"]
         found = {str(index).lstrip("0") or "0": sizes for index, sizes in layers.items()}
         is_usual = isinstance(own, dict) and own.keys() <= _GLOBAL_KEYS.keys()
@@ -197,7 +197,7 @@ class Gemma4Layer(GemmaLayer):
 
     def finish(self, ops: Ops, x: Tensor, own_input: Tensor | None) -> Tensor:
         if own_input is not None:
-            gated = ops.elementwise("geglu", *ops.linear(x, self.gate), own_input)
+            gated = ops.elementwise("geglu", ops.linear(x, self.gate)[0], own_input)
             x = self.add(ops, x, self.after_input(ops, *ops.linear(gated, self.projection)))
         return ops.scale(x, float(self.scalar[0]))
 
@@ -217,7 +217,7 @@ class PerLayerInputs:
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         """Returns all layers' inputs, side by side."""
-        projected = ops.scale(*ops.linear(x, self.projection), 1 / math.sqrt(self.hidden))
+        projected = ops.scale(ops.linear(x, self.projection)[0], 1 / math.sqrt(self.hidden))
         looked_up = ops.embed(self.table, math.sqrt(self.size))
         return ops.scale(
             ops.elementwise("add", self.norm(ops, projected), looked_up), math.sqrt(0.5)

@@ -157,7 +157,8 @@ class SharedExpertMLP:
         )
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        shared = ops.elementwise("sigmoid_gate", *ops.linear(x, self.gate), self.shared(ops, x))
+        (gate,) = ops.linear(x, self.gate)
+        shared = ops.elementwise("sigmoid_gate", gate, self.shared(ops, x))
         return ops.elementwise("add", self.routed(ops, x), shared)
 
 

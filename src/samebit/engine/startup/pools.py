@@ -4,6 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from samebit.cache.pool import blocks_for
+from samebit.cache.tiers import MIN_SNAPSHOTS
 from samebit.scheduler.caches.attention import KEPT_TOKENS, window_span
 from samebit.scheduler.caches.recurrent import SLOTS_PER_SEQUENCE
 from samebit.step import PerKind
@@ -11,7 +12,6 @@ from samebit.step import PerKind
 MAX_POOL_TOKENS = 2**30  # the kernels number slots in 32 bits
 
 _MIN_STATES = 16
-_SNAPSHOTS = 64  # beyond what a full batch holds
 # The length of a sequence, for deciding how many a pool should serve. Recurrent states make short
 # sequences costly, so such a model's pool is planned for longer ones.
 _SEQUENCE_TOKENS, _RECURRENT_SEQUENCE_TOKENS = 256, 2048
@@ -59,7 +59,7 @@ class PoolLayout:
             window_blocks = min(blocks, kept + surplus)
         if self.sizes.state:
             sequences = surplus // self.sequence_blocks
-            most = SLOTS_PER_SEQUENCE * self.max_sequences + _SNAPSHOTS
+            most = SLOTS_PER_SEQUENCE * self.max_sequences + MIN_SNAPSHOTS
             states = min(most, _MIN_STATES + SLOTS_PER_SEQUENCE * sequences)
         return PerKind(blocks, window_blocks, states)
 

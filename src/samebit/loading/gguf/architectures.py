@@ -37,7 +37,7 @@ def _qwen3_moe(keys: MetadataReader, model: GgufDescription) -> Fields:
 
 def _phi3(keys: MetadataReader, model: GgufDescription) -> Fields:
     head_dim = keys.peek("embedding_length") // max(1, keys.peek("attention.head_count"))
-    fields = {
+    fields: Fields = {
         "partial_rotary_factor": _share(keys.take("rope.dimension_count", int), head_dim),
         "sliding_window": keys.take(_WINDOW, int) or None,
     }

@@ -49,7 +49,9 @@ def config_of(model: GgufDescription, overrides: Mapping[str, Any]) -> dict[str,
     keys = MetadataReader(model.metadata, f"{architecture}.")
     model_type, traits = ARCHITECTURES[architecture]
     own = OWN_FIELDS[architecture](keys, model) if architecture in OWN_FIELDS else {}
-    config = own | {field: keys.need(key, int) for key, field in _SIZES.items() if field not in own}
+    config: dict[str, Any] = own | {
+        field: keys.need(key, int) for key, field in _SIZES.items() if field not in own
+    }
     head_dim = keys.take("attention.key_length", int)
     if head_dim is None:
         head_dim = config["hidden_size"] // max(1, config["num_attention_heads"])

@@ -31,7 +31,8 @@ class Experts:
         routes = ops.route(logits, routing)
         gate, up = ops.expert_linear(x, routes, self.gate_proj, self.up_proj)
         inner = ops.elementwise(self.activation, gate, up)
-        return ops.combine(*ops.expert_linear(inner, routes, self.down_proj), routes)
+        (results,) = ops.expert_linear(inner, routes, self.down_proj)
+        return ops.combine(results, routes)
 
 
 class SparseMLP:
