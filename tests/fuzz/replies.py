@@ -32,6 +32,7 @@ REPLIES = (
     "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary<|message|>So."
     '<|end|><|start|>assistant to=functions.f<|channel|>commentary json<|message|>{"a": 1}',
     "<|channel|>final<|message|>a <|end|> b<|end|>",
+    "So. <function=g>\n</function>\n</tool_call> <channel|>So. <|channel>thought\nHm<channel|>",
 )
 FORMATS = list(dict.fromkeys(TOOL_FORMATS.values()))
 SCHEMA = '{"properties": {"a": {"type": ["array", "null"]}, "b": {}}}'
@@ -71,6 +72,9 @@ def reply_parser(data):
         _, content, calls, cut_off = whole = parse_reply([text], layout)
         assert parse_reply(pieces, layout) == whole
         assert calls or thinking is not Thinking.OVER or content == text
+        if reasoning.recurs and not structured:
+            layout = layout._replace(asides=reasoning)
+            assert parse_reply(pieces, layout) == parse_reply([text], layout)
         for name, arguments in calls:
             assert name in ("f", "g") and arguments.encode()
             assert cut_off or isinstance(json.loads(arguments), dict)

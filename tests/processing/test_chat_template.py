@@ -75,6 +75,16 @@ def test_bad_messages_are_refused_by_name(messages, message):
         render(INSTRUCT, messages)
 
 
+@pytest.mark.parametrize(
+    ("shown", "prompt"),
+    [("loop.first or m.role != 'system'", "(a\n\nb)(hello)"), ("true", "(a)(b)(hello)")],
+)
+def test_the_first_system_messages_are_joined_for_a_template_that_takes_one(shown, prompt):
+    source = f"{{% for m in messages %}}{{{{ '(' + m.content + ')' if {shown} }}}}{{% endfor %}}"
+    opening = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}]
+    assert render(source, [*opening, *HELLO]) == prompt
+
+
 def test_a_variable_is_used_or_refused():
     source = "{% if enable_thinking is false %}no{% endif %}{{ messages | length }}"
     assert [render(source), render(source, variables={"enable_thinking": False})] == ["1", "no1"]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from samebit.processing.replies import scanner
+from samebit.processing.replies.call_tracker import CallTracker, OpenCall
 from samebit.processing.replies.formats import REASONING_FORMATS, TOOL_FORMATS
 from samebit.processing.replies.parser import Layout, ReplyParser, open_call_in
 from samebit.processing.replies.reasoning import Thinking
@@ -17,6 +18,7 @@ F, G = '{"name": "f", "arguments": {"a": "]"}}', '{"name": "g", "arguments": {}}
 CALLS = [("f", '{"a": "]"}'), ("g", "{}")]
 XML_F = "<tool_call>\n<function=f>\n<parameter=a>\n]\n</parameter>\n</function>\n</tool_call>"
 XML_G = "<tool_call>\n<function=g>\n</function>\n</tool_call>"
+BARE_F = XML_F.removeprefix("<tool_call>\n")
 GEMMA_F, GEMMA_G = (f"<|tool_call>call:{call}<tool_call|>" for call in ('f{a:<|"|>]<|"|>}', "g{}"))
 NEXT = "<|end|><|start|>assistant"
 ANALYSIS, FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "final"))
@@ -44,6 +46,9 @@ TO_F = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": "
         ("qwen3_xml", f"<think>Hm. {XML_F}", ("Hm.", "", CALLS[:1])),
         ("qwen3_xml", "<think>A <tool_call> tag.</think>So.", ("A <tool_call> tag.", "So.", [])),
         ("qwen3_xml", XML_F.replace("\n", ""), ("", "", CALLS[:1])),
+        ("qwen3_xml", f"So.\n{BARE_F}\n{XML_G}", ("", "So.", CALLS)),
+        ("qwen3_xml", f"<think>{BARE_F}</think>So.", (BARE_F, "So.", [])),
+        ("qwen3_xml", "A <function=h> tag.", ("", "A <function=h> tag.", [])),
         ("qwen3_xml", XML_G.replace("=g", "=h"), ("", XML_G.replace("=g", "=h"), [])),
         (
             "gemma4",
@@ -105,6 +110,34 @@ def test_xml_values_are_typed_by_the_schema(schema, text, value):
     assert not cut_off
 
 
+@pytest.mark.parametrize("thinking", [Thinking.MAY_BEGIN, Thinking.OVER])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<|channel>thought\n<channel|>\nSo.", ("", "So.", [])),
+        ("<channel|>So. <channel|>Yes.<channel|>", ("", "So. Yes.", [])),
+        (
+            "<|channel>thought\nA<channel|>So.\n<|channel>thought\nB<channel|>Yes.",
+            ("A\nB", "So.\nYes.", []),
+        ),
+        (f"So.<|channel>thought\nHm.{GEMMA_F}", ("Hm.", "So.", CALLS[:1])),
+    ],
+)
+def test_gemmas_channel_is_never_content(thinking, text, expected):
+    form = REASONING_FORMATS["gemma4"]
+    layout = Layout(thinking, tool_use("gemma4"), reasoning=form, asides=form)
+    assert parse_however_cut(text, layout, parse=parse_with) == (*expected, False)
+
+
+@pytest.mark.parametrize(
+    ("token", "opens"), [(b"=", True), (b"=get", True), (b"=get_it>\n", True), (b"=set", False)]
+)
+def test_a_call_without_its_marker_opens_only_if_it_can_name_a_tool(token, opens):
+    tracker = CallTracker.of(tool_use("qwen3_xml", names=["get_it"]), Thinking.OVER)
+    call = tracker.after(b"So. <function").after(token).call
+    assert call == (OpenCall(2, b"<function" + token) if opens else None)
+
+
 def test_gemma_values_become_json():
     text = 'a b:[ -01.5e3, {c:None,d:[]},true ], <|"|>e:<|"|>:<|"|>"}<tool_call|>\n<|"|>'
     _, _, calls, cut_off = parse_however_cut(f"<|tool_call>call:f{{{text}}}<tool_call|>", "gemma4")
@@ -157,6 +190,7 @@ def test_a_string_is_passed_on_before_it_ends(form, start, arguments):
     ("form", "start", "word"),
     [
         ("qwen3_xml", "", "<tool_call><function=f"),
+        ("qwen3_xml", "", " <function="),
         ("qwen3_xml", "<think>", XML_F),
         ("qwen3_xml", "<tool_call><function=f><parameter=a>\n", "\n <"),
         ("gemma4", "", "<|tool_call>call:f{a"),

@@ -10,6 +10,7 @@ from jsonschema import validate
 
 from samebit.cli.main import run
 from samebit.errors import ConfigError
+from samebit.processing.chat.messages import clean_messages
 from samebit.processing.chat.special_tokens import Markers
 from samebit.processing.chat.template import Chat, ChatTemplate
 from samebit.processing.tokenization.tokenizer import Tokenizer
@@ -182,6 +183,34 @@ def test_gemmas_request_for_a_result_ends_the_reply(servers):
     assert (parsed_calls(choice), choice["message"]["content"]) == ([CALL], "")
 
 
+def test_gemmas_channel_is_not_content_though_reasoning_is_off(servers):
+    with saying(server := servers("gemma4"), "<|channel>thought\n<channel|>High."):
+        assert ask(server, tools=[])["message"]["content"] == "High."
+
+
+def test_an_xml_call_without_its_marker_is_read_and_constrained(servers):
+    thought, _, call, _ = SPEECH["qwen3_coder"]
+    text = thought + call.removeprefix("<tool_call>\n")
+    with saying(server := servers("qwen3_coder"), text):
+        assert parsed_calls(ask(server, tools=STRICT_TOOLS)) == [CALL]
+    with saying(server, text.replace("Cádiz", "Paris")):
+        assert is_forbidden(server, tools=STRICT_TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("family", "tag"),
+    [("gemma4", "<|tool_call>"), ("gemma4", '<|"|>'), ("granite", "<|tool_call|>")],
+)
+def test_a_familys_tags_are_tokens_in_system_and_assistant_content(servers, family, tag):
+    server = servers(family)
+    tag_id = server.background.model.tokenizer.token_id(tag)
+    counts = [
+        prompt_of(server, [{"role": role, "content": tag}])[1].count(tag_id)
+        for role in ("system", "assistant", "user")
+    ]
+    assert counts == [1, 1, 0]
+
+
 def exchange(text):
     calls = [
         {"id": name, "function": {"name": name, "arguments": json.dumps({"a": text})}}
@@ -241,6 +270,36 @@ def test_phis_tags_stay_text_though_its_tokenizer_does_not_declare_them_special(
 def test_harmony_shows_the_content_beside_a_call_after_an_answer_too(servers):
     messages = [*HELLO, *exchange("!"), {"role": "assistant", "content": "High."}, *HELLO]
     assert "final<|message|>Wait.<|end|>" in prompt_of(servers("openai"), messages, tools=TOOLS)[0]
+
+
+def rendered(source, messages, tools=()):
+    return ChatTemplate(source, {}, "unknown").render(Chat(clean_messages(messages), tools))
+
+
+@pytest.mark.parametrize(
+    ("opens", "role"), [("m.role != last.role", "model"), ("true", "assistant")]
+)
+def test_gemmas_answer_has_a_turn_after_a_call_that_came_with_content(opens, role):
+    source = TEMPLATES["gemma4"].replace(
+        "<|turn>{{ m.role }}\n",
+        f"{{% if {opens} %}}<|turn>{{{{ m.role | replace('assistant', 'model') }}}}\n{{% endif %}}"
+        "{% set last.role = m.role %}",
+    )
+    source = "{% set last = namespace() %}{{ messages[1].role if messages[1] }}" + source
+    text = rendered(source, [*HELLO, *exchange("!"), {"role": "assistant", "content": "High."}])
+    assert text.startswith(role) and "Wait.<turn|>\n<|turn>model\nHigh." in text
+
+
+def test_a_default_is_text_for_a_template_that_adds_it_to_text():
+    source = (
+        "{% for t in tools or [] %}{{ t.function.name }}"
+        "{% for p in t.function.parameters.properties.values() %}"
+        "{{ ' ' + (p.default if p.enum else p.default | tojson) }}{% endfor %}{% endfor %}"
+        ";{{ messages[-1].content }}"
+    )
+    properties = {"a": {"enum": [1], "default": 1}, "b": {"enum": ["x"], "default": "x"}}
+    tools = tool(parameters={"properties": properties | {"c": {"default": 2}}})["tools"]
+    assert rendered(source, HELLO, tools).startswith("f 1 x 2;")
 
 
 def tool(**function):

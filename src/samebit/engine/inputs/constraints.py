@@ -104,6 +104,8 @@ def compile_constraints(
     )
     if layout.holds_all:
         _check_compatible(output_format, tools, params)
+    elif reasoning and reasoning.recurs and continued is not None:
+        layout = layout._replace(asides=reasoning)
     if tools and continued:
         layout = _continuing(layout, continued if thinking is Thinking.UNDER_WAY else answer)
     compiler = _Compiler(model, salt)
@@ -119,6 +121,7 @@ def compile_constraints(
             "continue_final_message",
         )
     markers = layout.reasoning.tokens if layout.thinking is not Thinking.OVER else ()
+    markers += layout.asides.tokens if layout.asides else ()
     markers += tools.format.tokens if tools else ()
     ids = frozenset(i for i in map(model.tokenizer.token_id, markers) if i is not None)
     skips = params.stop and params.skip_special_tokens and not layout.holds_all

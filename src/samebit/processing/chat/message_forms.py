@@ -23,8 +23,10 @@ _TEXT_ARGUMENTS = "arguments are JSON text"
 _CONTENT_APART = "content and calls are separate messages"
 _CALLS_APART = "each call is a message"
 _SYSTEM_IN_USER = "the system message shows only in a final user message"  # as in Mistral's
+_ONE_SYSTEM = "the system messages at the start are one"
 _TOOLS_IN_SYSTEM = "the tools are JSON text in the system message"  # as in Phi-4-mini's
 _DESCRIBED_TOOLS = "every tool has a description"
+_TEXT_DEFAULTS = "the default of a parameter that is a choice is text"  # as in gpt-oss's
 _PRINTED_PART = "{'type': 'text'"  # by a template that took a list of parts for a string
 
 Render: TypeAlias = Callable[[list[Message]], str]
@@ -48,6 +50,7 @@ _RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "name": "f", "content": 
 _SAMPLES: list[tuple[list[Any], list[str]]] = [
     ([_USER], ["user"]),
     ([_SYSTEM, _USER], ["system"]),
+    ([_SYSTEM, _SYSTEM, _USER], [_ONE_SYSTEM]),
     ([_USER, _ASSISTANT, _USER], ["assistant"]),
     ([_SYSTEM, _USER, _ASSISTANT], [_SYSTEM_IN_USER]),
     ([_USER, _CALLING, _RESULT], ["tool", _NULL_CONTENT, _TEXT_ARGUMENTS]),
@@ -60,6 +63,10 @@ def in_form(
     messages: Sequence[Message], quirks: Quirks, tools: Sequence[Message] = ()
 ) -> list[Message]:
     """Returns validated messages in the form that a template with these quirks reads."""
+    leading = [*itertools.takewhile(lambda message: message["role"] == "system", messages)]
+    if _ONE_SYSTEM in quirks and len(leading) > 1:
+        texts = filter(None, ("\n".join(message["content"]) for message in leading))
+        messages = [leading[0] | {"content": ["\n\n".join(texts)]}, *messages[len(leading) :]]
     if tools and _TOOLS_IN_SYSTEM in quirks:
         if messages[0]["role"] != "system":
             messages = [{"role": "system", "content": [_TOOL_INSTRUCTION]}, *messages]
@@ -80,9 +87,23 @@ def in_form(
 
 
 def tools_in_form(tools: Sequence[Message], quirks: Quirks) -> Sequence[Message]:
-    if _DESCRIBED_TOOLS not in quirks:
-        return tools
-    return [_with_function(x, description=x["function"].get("description", "")) for x in tools]
+    if _DESCRIBED_TOOLS in quirks:
+        tools = [_with_function(x, description=x["function"].get("description", "")) for x in tools]
+    return [*map(_with_text_defaults, tools)] if _TEXT_DEFAULTS in quirks else tools
+
+
+def _with_text_defaults(tool: Message) -> Message:
+    def spelt(schema: Any) -> Any:
+        is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+        if not is_choice or isinstance(schema.get("default", ""), str):
+            return schema
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+
+    parameters = tool["function"].get("parameters", {})
+    if not isinstance(properties := parameters.get("properties"), dict):
+        return tool
+    properties = {name: spelt(schema) for name, schema in properties.items()}
+    return _with_function(tool, parameters=parameters | {"properties": properties})
 
 
 def _split(message: Message, quirks: Quirks) -> Iterator[Message]:
@@ -207,7 +228,14 @@ def find_tool_quirks(render: RenderWithTools, quirks: Quirks) -> Quirks:
     if not shows(SAMPLE_TOOL):
         return quirks | {_TOOLS_IN_SYSTEM} if shows(SAMPLE_TOOL, _TOOLS_IN_SYSTEM) else quirks
     function = {"name": "f", "parameters": {"type": "object", "properties": {}}}
-    return quirks if shows(SAMPLE_TOOL | {"function": function}) else quirks | {_DESCRIBED_TOOLS}
+    more = set() if shows(SAMPLE_TOOL | {"function": function}) else {_DESCRIBED_TOOLS}
+    choice = {"type": "integer", "description": "a", "enum": [1], "default": 1}
+    choosing = _with_function(
+        SAMPLE_TOOL, parameters={"type": "object", "properties": {"a": choice}}
+    )
+    if not shows(choosing) and shows(choosing, _TEXT_DEFAULTS):
+        more.add(_TEXT_DEFAULTS)
+    return quirks | more
 
 
 def with_content_as(render: Render, quirks: Quirks, parts: bool) -> Quirks | None:

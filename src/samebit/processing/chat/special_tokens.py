@@ -19,9 +19,13 @@ from samebit.processing.tokenization.windows import Tokens, tokenize
 
 # Models write these in replies that clients send back, and system prompts describe them.
 _REPLY_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-_OTHER_TAGS = ("<tool_response>", "</tool_response>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>")
-# Phi-4-mini's, which are not declared special, and which its template does not mention.
-_UNDECLARED_TAGS = ("<|tool_call|>", "<|/tool_call|>", "<|tool_response|>")
+_OTHER_TAGS = (
+    *("<tool_response>", "</tool_response>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"),
+    *("<|tool_call|>", "<|/tool_call|>"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|think|>", "<|channel>", "<channel|>"),
+)
+# Phi-4-mini's and gpt-oss's, which their templates do not mention, and which may not be special.
+_UNDECLARED_TAGS = ("<|tool_call|>", "<|/tool_call|>", "<|tool_response|>", "<|constrain|>")
 _SHIELDS = {"<": "\ud800", "[": "\ud801"}  # lone surrogates, which no valid prompt holds
 
 _Found = tuple[int, tuple[int, int]]  # a marker's id, and its span in a text

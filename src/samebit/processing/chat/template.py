@@ -77,7 +77,8 @@ class ChatTemplate:
         sample, shows_call = render_sample_call(render, self.quirks)
         self.reasoning_parser = implied_reasoning_parser(source)
         self.tool_call_parser = implied_tool_call_parser(source, sample)
-        self._calls = TOOL_FORMATS.get(self.tool_call_parser or "")
+        calls = TOOL_FORMATS.get(self.tool_call_parser or "")
+        self._calls = calls.fitted(self._render_sample) if calls else None
         if self.tool_call_parser and isinstance(self._calls, InlineFormat) and not shows_call:
             self.quirks |= {self.tool_call_parser}
         self.stop_tokens = self._calls.stop_tokens if self._calls else ()
@@ -178,6 +179,11 @@ class ChatTemplate:
             return in_form(messages, self.quirks, tools)
         except RecursionError as error:  # in writing a past call's arguments as JSON
             raise InvalidRequestError("The chat is nested too deeply.", "messages") from error
+
+    def _render_sample(self, messages: Sequence[Message]) -> str:
+        with suppress(InvalidRequestError):
+            return self._fill(Chat((), [SAMPLE_TOOL]), in_form(messages, self.quirks))
+        return ""
 
     def _fill(self, chat: Chat, messages: list[Message]) -> str:
         context = self._context(chat.variables)

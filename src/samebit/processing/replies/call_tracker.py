@@ -1,7 +1,8 @@
 """Tracks token by token where tool calls open and close in a reply, for `CallMasks`.
 
-A call opens wherever `ReplyParser` would look for one: after a marker, or at a `CALL_HEAD`. Unlike
-that parser, a tracker is immutable, so draft tokens can be tried on it.
+A call opens wherever `ReplyParser` would look for one: after a marker, at a format's
+`bare_opener` or at a `CALL_HEAD`. Unlike that parser, a tracker is immutable, so draft tokens can
+be tried on it.
 """
 
 import re
@@ -88,7 +89,7 @@ class CallTracker(NamedTuple):
             rest = tail[found.end() :]
             if found.lastgroup == "closer":
                 return moved._replace(thinking=Thinking.OVER), rest
-            if not self._opens(rest, by_head=found.lastgroup == "head", is_given=is_given):
+            if not self._opens(rest, found.lastgroup, is_given=is_given):
                 continue
             if self.has_called and not self.parallel:
                 return moved._replace(must_end=True), b""
@@ -97,8 +98,11 @@ class CallTracker(NamedTuple):
         follows_call = self.follows_call and len(tail) <= LONGEST_HEAD_BYTES
         return moved._replace(tail=tail[-LONGEST_HEAD_BYTES:], follows_call=follows_call), b""
 
-    def _opens(self, text: bytes, *, by_head: bool, is_given: bool) -> bool:
-        if not by_head:
+    def _opens(self, text: bytes, way: str | None, *, is_given: bool) -> bool:
+        if way == "bare":  # the token that completes the opener often brings some of the name
+            heads = (self.format.head(name).encode() for name in self.names)
+            return is_given or any(head.startswith(text) for head in heads)
+        if way != "head":
             return is_given or bool(self.format.after_marker.fullmatch(text))
         head = CALL_HEAD.match(text)
         assert head

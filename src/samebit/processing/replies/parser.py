@@ -8,7 +8,7 @@ from typing import NamedTuple
 from samebit.processing.replies.call_reader import Call, CallReader
 from samebit.processing.replies.json_reader import JsonReader
 from samebit.processing.replies.reasoning import THINK_TAGS, Channels, ReasoningFormat, Thinking
-from samebit.processing.replies.scanner import Emit, Scanner, Waiting, discard
+from samebit.processing.replies.scanner import Emit, Paragraphs, Scanner, Waiting, discard
 from samebit.processing.replies.tool_format import InlineFormat
 from samebit.processing.replies.tools import LLAMA_TAG, ToolUse
 
@@ -25,6 +25,7 @@ class Layout(NamedTuple):
     blank_line: bool = False  # one ends the reasoning, since the output may start with a newline
     open_call: str = ""  # the start of a call, which the prompt holds and the reply completes
     reasoning: ReasoningFormat = THINK_TAGS
+    asides: ReasoningFormat | None = None  # set if more reasoning may interrupt the answer
 
     @property
     def channels(self) -> Channels | None:
@@ -64,6 +65,7 @@ class ReplyParser:
             layout.tools.format.reader(self._scanner, layout.tools) if layout.tools else None
         )
         self._reasoning: list[str] = []
+        self._thoughts = Paragraphs(self._reasoning.append)
         self._content: list[str] = []
         self._has_content = False
         self._sent = (0, 0)  # how many calls, and how many pieces of the last one's arguments
@@ -131,7 +133,7 @@ class ReplyParser:
         return True
 
     def _read_reasoning(self) -> Waiting[None]:
-        scanner, tools, emit = self._scanner, self._layout.tools, self._reasoning.append
+        scanner, tools, emit = self._scanner, self._layout.tools, self._thoughts
         closers = self._layout.reasoning.closers
         yield from scanner.skip_space()
         if tools and isinstance(form := tools.format, InlineFormat) and not self._layout.holds_all:
@@ -166,8 +168,9 @@ class ReplyParser:
 
     def _read_answer(self) -> Waiting[None]:
         if not (reader := self._reader):
-            return
-        if not self._markers:
+            if self._layout.asides:
+                yield from self._read_marked(None, self._add_content)
+        elif not self._markers:
             assert isinstance(reader, JsonReader)
             yield from self._read_unmarked(reader)
         elif not self._layout.structured or (yield from self._scanner.is_next(*self._markers)):
@@ -195,17 +198,46 @@ class ReplyParser:
         if not (early.calls or early.cut_off) or again or (later.calls and not tools.parallel):
             return False
         scanner.at, self._reader = end, early
-        self._reasoning += thoughts
+        self._thoughts("".join(thoughts))
         return True
 
     def _read_marked(
         self, reader: CallReader | None, emit: Emit, ends: Sequence[str] = ()
     ) -> Waiting[None]:
         """Reads text and calls, through the first of `ends` if there is one."""
-        while found := (yield from self._scanner.through([*ends, *self._markers], emit)):
-            if not reader or found[0] in ends:
+        tools, asides = self._layout.tools, self._layout.asides
+        markers = [*ends, *self._markers, *(asides.tokens if asides else ())]
+        markers += [tools.format.bare_opener] if tools and tools.format.bare_opener else []
+        while found := (yield from self._scanner.through(markers, emit)):
+            if asides and found[0] in asides.tokens:
+                yield from self._read_aside(asides, *found, emit)
+            elif not reader or found[0] in ends:
                 return
-            yield from self._read_calls(reader, found[1], emit)
+            else:
+                yield from self._read_calls(reader, found[1], emit)
+
+    def _read_aside(
+        self, form: ReasoningFormat, marker: str, start: int, emit: Emit
+    ) -> Waiting[None]:
+        """Reads the reasoning that `marker` opens in an answer, up to its closer or a call.
+
+        A closer that closes nothing is dropped.
+        """
+        scanner, thoughts = (
+            self._scanner,
+            Paragraphs(discard) if emit is discard else self._thoughts,
+        )
+        if self._has_content:
+            emit(scanner.since(start).removesuffix(marker))
+        if marker in form.openers:
+            thoughts.begin()
+            yield from scanner.take(form.label)
+            yield from scanner.skip_space()
+            found = yield from scanner.through([*form.closers, *self._markers], thoughts)
+            if found and found[0] not in form.closers:
+                scanner.at = found[1]
+        if not self._has_content:
+            yield from scanner.run(form.gap)
 
     def _read_unmarked(self, reader: JsonReader) -> Waiting[None]:
         """Any spelling counts at the start and after a call. In prose, only `CALL_HEAD` does."""

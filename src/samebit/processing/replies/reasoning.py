@@ -54,6 +54,7 @@ class ReasoningFormat:
     other_tokens: tuple[str, ...] = ()
     always: bool = False  # the model reasons, even if it leaves out the opener
     on_request: bool = False  # the model reasons only if the prompt names an opener somewhere
+    recurs: bool = False  # its markers may also come in an answer, even with reasoning turned off
     efforts: tuple[str, ...] = ()  # if set, the model always reasons, at one of these levels
     channels: Channels | None = None  # set in place of openers and closers
 

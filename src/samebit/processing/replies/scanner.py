@@ -167,5 +167,21 @@ def _before_a_start(text: str, markers: Sequence[str]) -> str:
     return text[: min((end for end in ends if end > 0), default=None)]
 
 
+class Paragraphs:
+    """An `Emit` that puts a line break between the texts of several parts of a reply."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._has_text = self._is_new = False
+
+    def begin(self) -> None:
+        self._is_new = True
+
+    def __call__(self, text: str) -> None:
+        if text:
+            self._emit("\n" + text if self._is_new and self._has_text else text)
+            self._has_text, self._is_new = True, False
+
+
 def discard(text: str) -> None:
     """An `Emit` that drops its text."""

@@ -102,6 +102,8 @@ class _Reader(CallReader):
 
     def read(self, start: int) -> Waiting[int | None]:
         scanner, form = self._scanner, self._form
+        if form.bare_opener and scanner.since(start).endswith(form.bare_opener):
+            scanner.at -= len(form.bare_opener)
         function = yield from self._function()
         if not function or self._is_full:
             if function or (yield from scanner.peek()):

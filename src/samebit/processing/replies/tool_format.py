@@ -27,6 +27,7 @@ class ToolFormat(ABC):
     markers: tuple[str, ...] = ()  # any of them opens calls, and the first is the usual one
     closer: str = ""  # comes after each call, and then each has its own marker
     other_tokens: tuple[str, ...] = ()  # those inside and after a call
+    bare_opener: str = ""  # outside reasoning, it begins a call whose marker the model left out
     stop_tokens: tuple[str, ...] = ()  # each ends a reply, whatever the model's config lists
     name_syntax: re.Pattern[str] = re.compile(".*")  # of the tool names that a call can hold
     channels: Channels | None = None  # set if a call is a message of its own
@@ -45,6 +46,13 @@ class ToolFormat(ABC):
     def call_id(self, seed: int, prompt_ids: Sequence[int], choice: int, index: int) -> str:
         digest = hashlib.sha256(json.dumps([seed, choice, index, prompt_ids]).encode()).digest()
         return self.id_prefix + base64.b32encode(digest).decode().lower()[: self.id_length]
+
+    def fitted(self, render: Callable[[Sequence[Message]], str]) -> "ToolFormat":
+        """Returns the format whose `arranged` suits one template, given as `render`.
+
+        That takes validated messages, and returns "" if the template refuses them.
+        """
+        return self
 
     def arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Returns validated messages in the order and with the keys that its templates need."""
@@ -87,7 +95,14 @@ class InlineFormat(ToolFormat):
     def openings(self, *, is_reasoning: bool, follows_call: bool) -> list[bytes]:
         """Returns patterns, each of whose matches ends where a call may begin."""
         marker, start = (either_bytes(texts) for texts in (self.markers, self.starts))
-        return [marker + rb"\s*(?=%b)" % start if is_reasoning else marker]
+        if is_reasoning:
+            return [marker + rb"\s*(?=%b)" % start]
+        bare = b"(?=%b)(?P<bare>)" % either_bytes([self.bare_opener])
+        return [marker, bare] if self.bare_opener else [marker]
+
+    def head(self, name: str) -> str:
+        """Returns the usual start of a call to this tool, from the `bare_opener` on."""
+        return self.bare_opener + name
 
     @abstractmethod
     def progress(self) -> Progress:

@@ -8,11 +8,12 @@ Keys are bare and in alphabetical order. A string has no escapes, and its quote 
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from samebit.errors import brief
+from samebit.processing.chat.messages import Message
 from samebit.processing.grammars.dialects import json_grammar
 from samebit.processing.grammars.subschemas import Schema
 from samebit.processing.grammars.time_limit import metered
@@ -35,10 +36,35 @@ _STATES = {
     "string": re.compile(rb'(?P<start><\|"\|>)'),
 }
 _MOST_ITEMS = 2**16  # llguidance writes out a count of repeats
+_CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": {}}}
+_CONTENT_BESIDE_A_CALL: list[Message] = [
+    {"role": "user", "content": ["a"]},
+    {"role": "assistant", "content": ["a"], "tool_calls": [_CALL]},
+    {"role": "tool", "content": ["a"], "tool_call_id": "a"},
+    {"role": "assistant", "content": ["b"]},
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class _GemmaFormat(TaggedFormat):
+    calling_role: str = "assistant"  # of a message that has both content and calls
+
+    def fitted(self, render: Callable[[Sequence[Message]], str]) -> "_GemmaFormat":
+        """Google's template ends the turn after such a message, and opens none for the next.
+
+        It does open one if the message has the role `model`, which it otherwise renders alike.
+        """
+        renamed = replace(self, calling_role="model")
+        is_broken = "<turn|>\nb" in render(_CONTENT_BESIDE_A_CALL)
+        is_mended = "<|turn>model\nb" in render(renamed.arranged(_CONTENT_BESIDE_A_CALL))
+        return renamed if is_broken and is_mended else self
+
+    def arranged(self, messages: Sequence[Message]) -> list[Message]:
+        return [
+            m | {"role": self.calling_role} if "tool_calls" in m and m["content"] != [""] else m
+            for m in messages
+        ]
+
     def reopening(self, prompt: str) -> str:
         """The template ends the turn after the results of a call that came with content."""
         return "<|turn>model\n" if prompt.endswith("<turn|>\n") else ""
@@ -253,4 +279,5 @@ REASONING = ReasoningFormat(
     openers=("<|channel>",),
     closers=("<channel|>",),
     label="thought",
+    recurs=True,
 )

@@ -16,7 +16,7 @@ from samebit.processing.chat.messages import Message
 from samebit.processing.replies.call_reader import CallReader
 from samebit.processing.replies.grammar_writer import ANY, GrammarWriter, either
 from samebit.processing.replies.reasoning import ReasoningFormat, Thinking
-from samebit.processing.replies.scanner import Emit, Scanner, Waiting, discard
+from samebit.processing.replies.scanner import Emit, Paragraphs, Scanner, Waiting, discard
 from samebit.processing.replies.tool_format import ToolFormat
 from samebit.processing.replies.tools import BARE_NAME, ToolUse
 
@@ -27,22 +27,6 @@ _HEADER = re.compile(
     r"(<\|start\|>\w*)?\s*(?P<to>to=[^\s<]*\s*)?(<\|channel\|>(?P<channel>\w*))?"
     r"\s*(?P<also_to>to=[^\s<]*)?\s*(<\|constrain\|>\w*)?"
 )
-
-
-class _Paragraphs:
-    """An `Emit` that puts a line break between the texts of several messages."""
-
-    def __init__(self, emit: Emit) -> None:
-        self._emit = emit
-        self._has_text = self._is_new = False
-
-    def begin(self) -> None:
-        self._is_new = True
-
-    def __call__(self, text: str) -> None:
-        if text:
-            self._emit("\n" + text if self._is_new and self._has_text else text)
-            self._has_text, self._is_new = True, False
 
 
 @dataclass(frozen=True)
@@ -58,7 +42,7 @@ class _Messages:
         *,
         is_constrained: bool,
     ) -> Waiting[None]:
-        thoughts, answer = _Paragraphs(reasoning), _Paragraphs(content)
+        thoughts, answer = Paragraphs(reasoning), Paragraphs(content)
         while (yield from _is_at_header(scanner)):
             start, pieces = scanner.at, list[str]()
             has_body = yield from scanner.until([_MESSAGE], pieces.append)

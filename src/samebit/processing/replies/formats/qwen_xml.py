@@ -8,7 +8,8 @@ a string as bare text, and any other value as JSON
 </function>
 </tool_call>
 
-Only the tool's schema says whether `1` is a string or a number.
+Only the tool's schema says whether `1` is a string or a number. Qwen3-Coder often leaves out the
+first line.
 """
 
 import json
@@ -32,7 +33,8 @@ from samebit.processing.replies.shapes import Shapes, type_of
 from samebit.processing.replies.tagged_format import SPACE, TaggedFormat, Tags, string_to
 from samebit.processing.replies.tool_format import either_bytes
 
-_PARAMETER, _PARAMETER_END, _FUNCTION_END = "<parameter=", "</parameter>", "</function>"
+_FUNCTION, _FUNCTION_END = "<function=", "</function>"
+_PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 # A value on lines of its own ends only at a tag next to a line break, which no JSON string holds.
 _VALUE_END = f"\n{_PARAMETER_END}"
 _BLOCK_ENDS = (_VALUE_END, f"{_PARAMETER_END}\n")
@@ -59,6 +61,9 @@ _STRING: Schema = {"type": "string"}
 class _XmlFormat(TaggedFormat):
     def progress(self) -> Tags:
         return Tags(_STATES)
+
+    def head(self, name: str) -> str:
+        return name.join(self.name_tags) + "\n"
 
     def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
         lines = []
@@ -240,7 +245,8 @@ CALLS = _XmlFormat(
     syntax=re.compile(r"<tool_call>\s*<function=[^>]+>\s*<parameter="),
     markers=("<tool_call>",),
     closer="</tool_call>",
-    name_tags=("<function=", ">"),
+    bare_opener=_FUNCTION,
+    name_tags=(_FUNCTION, ">"),
     starts=("<function",),
     after_marker=re.compile(rb"[ \t\r\n]{0,16}(<(function=?)?)?"),
 )
