@@ -36,6 +36,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/batch.cpp
   csrc/bindings.cpp
   csrc/device.cpp
+  csrc/encoder.cpp
   csrc/experts.cpp
   csrc/matrix.cpp
   csrc/pages.cpp

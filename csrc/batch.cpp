@@ -50,7 +50,10 @@ Batch::Batch(const std::vector<ChunkInput>& inputs, int block_size, int width) {
     rows_ += count;
     longest = std::max(longest, start + count);
     token_ids.insert(token_ids.end(), input.token_ids.begin(), input.token_ids.end());
-    for (int i = 0; i < count; ++i) positions.push_back(start + i);
+    for (int position = start; position < start + count; ++position) {
+      positions.push_back(position);
+      token_types.push_back(position >= input.second_text.value_or(INT_MAX));
+    }
   }
   row_finite.assign(token_ids.size(), true);
 }

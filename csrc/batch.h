@@ -26,6 +26,7 @@ struct BlockTable {
 struct ChunkInput {
   int start;
   std::vector<int> token_ids;
+  std::optional<int> second_text;  // the position from which the token type is 1
   BlockTable blocks;
   std::optional<BlockTable> window;  // for the layers that have one, if not `blocks`
   std::optional<int> state;          // the slot of the recurrent state before `start`
@@ -69,10 +70,10 @@ struct Batch {
   // Drops all but the `kept` rows, and renumbers those from zero. Only row-wise ops can follow.
   void narrow();
 
-  std::vector<int> kept;                  // ascending
-  std::vector<int> token_ids, positions;  // [rows]
-  std::vector<uint8_t> row_finite;        // [rows]
-  std::vector<StateView> states;          // of the chunks that have any
+  std::vector<int> kept;                               // ascending
+  std::vector<int> token_ids, token_types, positions;  // [rows]
+  std::vector<uint8_t> row_finite;                     // [rows]
+  std::vector<StateView> states;                       // of the chunks that have any
   std::vector<EmbeddingRows> embeddings;
   std::vector<AdaptedRows> adapted;
   int highest_state = 0;

@@ -108,9 +108,9 @@ std::vector<std::optional<SamplerOutput>> sample(Device& device, const Matrix& h
 
 using PythonWindow = std::optional<std::pair<int, std::vector<int>>>;
 using PythonStates = std::pair<std::optional<int>, std::vector<std::pair<int, int>>>;
-using PythonChunk =
-    std::tuple<int, std::vector<int>, std::vector<int>, PythonWindow, PythonStates,
-               std::vector<std::pair<int, nb::bytes>>, std::optional<std::shared_ptr<Adapter>>>;
+using PythonChunk = std::tuple<int, std::vector<int>, std::optional<int>, std::vector<int>,
+                               PythonWindow, PythonStates, std::vector<std::pair<int, nb::bytes>>,
+                               std::optional<std::shared_ptr<Adapter>>>;
 
 std::span<const std::byte> span_of(const nb::bytes& bytes) {
   return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
@@ -119,9 +119,10 @@ std::span<const std::byte> span_of(const nb::bytes& bytes) {
 std::vector<int> run(Program& program, std::vector<PythonChunk> given, int block_size,
                      std::vector<int> kept_rows) {
   std::vector<ChunkInput> chunks;
-  for (auto& [start, token_ids, blocks, window, states, embeddings, adapter] : given) {
+  for (auto& [start, token_ids, second_text, blocks, window, states, embeddings, adapter] : given) {
     ChunkInput& chunk = chunks.emplace_back();
     chunk.start = start, chunk.token_ids = std::move(token_ids);
+    chunk.second_text = second_text;
     chunk.blocks = {0, std::move(blocks)};
     if (window) chunk.window = {window->first, std::move(window->second)};
     chunk.state = states.first;
@@ -133,6 +134,15 @@ std::vector<int> run(Program& program, std::vector<PythonChunk> given, int block
   }
   const nb::gil_scoped_release released;
   return program.run(chunks, block_size, std::move(kept_rows));
+}
+
+using PythonTable = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+void look_up(Program& program, PythonTable table, LookUp by, std::optional<int> padding_id,
+             Program::BufferPtr out) {
+  const std::shared_ptr<const float> data(std::make_shared<PythonTable>(table), table.data());
+  const int rows = static_cast<int>(table.shape(0)), width = static_cast<int>(table.shape(1));
+  program.look_up({data, rows, width}, by, padding_id, out);
 }
 
 template <class Layer>
@@ -234,11 +244,22 @@ void bind_tensors(nb::module_& module) {
 void bind_program(nb::module_& module) {
   nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<double>, double>());
 
+  nb::enum_<LookUp>(module, "LookUp")
+      .value("token", LookUp::kToken)
+      .value("position", LookUp::kPosition)
+      .value("token_type", LookUp::kTokenType);
+
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>, int>())
       .def("embed", &Program::embed)
       .def("linear", &Program::linear)
-      .def("norm", &Program::norm)
+      .def("norm", &Program::norm, "kind"_a, "x"_a, "weight"_a, "epsilon"_a, "bias"_a.none(),
+           "out"_a)
+      .def("activate", &Program::activate)
+      .def("look_up", &look_up, "table"_a, "by"_a, "padding_id"_a.none(), "out"_a)
+      .def("encoder_attention", &Program::encoder_attention, "queries"_a, "keys"_a, "values"_a,
+           "head_dim"_a, "distance_bias"_a.none(), "out"_a)
+      .def("pool", &Program::pool)
       .def("elementwise", &Program::elementwise)
       .def("scale", &Program::scale)
       .def("columns", &Program::columns)

@@ -151,6 +151,18 @@ struct AttentionArgs {
   uint8_t* row_finite;       // [rows], cleared where a key or value is not finite
 };
 
+// The inputs and outputs of one encoder layer's attention. All four arrays have one shape.
+struct EncoderAttentionArgs {
+  Rows queries;
+  float *keys, *values, *out;
+  int head_dim;
+  float scale;                 // of the queries
+  const float* distance_bias;  // [heads][2 * reach + 1], or null
+  int reach;
+  const ChunkView* chunks;
+  int chunk_count;
+};
+
 // A recurrent state is [value head][history, then memory]. The history is the inputs of the head's
 // query, key and value in the last `taps` - 1 positions. The memory is a [key_dim][value_dim]
 // matrix, cut into strips of columns that are each contiguous.
@@ -218,6 +230,7 @@ struct IntegerLinears {
 };
 
 using NormKernel = void(const float* x, int width, const float* weight, float epsilon, float* out);
+using ActivationKernel = void(const float* x, int width, float* out);
 using ElementwiseKernel = void(const float* a, const float* b, int width, float* out);
 
 template <class Kernel>
@@ -248,12 +261,14 @@ struct KernelSet {
   Linear linear_floats;
   IntegerLinears integer_linears;
   void (*attention)(ThreadPool&, const AttentionArgs&);
+  void (*encoder_attention)(ThreadPool&, const EncoderAttentionArgs&);
   void (*gated_delta)(ThreadPool&, const DeltaArgs&);
 
   // Does the rows' pending work.
   void (*finish)(ThreadPool&, Rows);
-  // These work on one row of `width`. The first two are lists, which end with an unnamed entry.
+  // These work on one row of `width`. The first three are lists, which end with an unnamed entry.
   const Named<NormKernel>* norms;
+  const Named<ActivationKernel>* activations;
   const Named<ElementwiseKernel>* elementwise;
   // out = fma(scale, b, a). `out` may be `a`.
   void (*add_scaled)(const float* a, const float* b, int width, float scale, float* out);

@@ -87,14 +87,26 @@ void Program::linear(BufferPtr x, std::vector<MatrixPtr> weights, std::vector<Bi
 }
 
 void Program::norm(const std::string& kind, BufferPtr x, std::vector<float> weight, double epsilon,
-                   BufferPtr out) {
+                   Bias bias, BufferPtr out) {
   const int width = static_cast<int>(weight.size());
   require(width > 0 && x->width % width == 0, "a norm's weight must divide its input");
   expect(x, out->width);
   expect(out, x->width);
+  require(!bias || bias->size() == weight.size(), "a bias has the wrong length");
+  const auto add = find_kernel(device_->kernels.elementwise, "add");
   push_row_op(x->width, [=, kernel = find_kernel(device_->kernels.norms, kind)](int row) {
-    for (int i = 0; i < x->width; i += width)
-      kernel(x->row(row) + i, width, weight.data(), static_cast<float>(epsilon), out->row(row) + i);
+    for (int i = 0; i < x->width; i += width) {
+      float* const run = out->row(row) + i;
+      kernel(x->row(row) + i, width, weight.data(), static_cast<float>(epsilon), run);
+      if (bias) add(run, bias->data(), width, run);
+    }
+  });
+}
+
+void Program::activate(const std::string& kind, BufferPtr x, BufferPtr out) {
+  for (const BufferPtr& buffer : {x, out}) expect(buffer, out->width);
+  push_row_op(out->width, [=, kernel = find_kernel(device_->kernels.activations, kind)](int row) {
+    kernel(x->row(row), x->width, out->row(row));
   });
 }
 
@@ -268,6 +280,9 @@ std::vector<int> Program::run(const std::vector<ChunkInput>& chunks, int block_s
   require(!state_slots_ ||
               (batch.states.size() == chunks.size() && batch.highest_state < *state_slots_),
           "a chunk lacks its recurrent state");
+  require(batch.longest <= longest_, "a position lies outside its table");
+  for (const ChunkInput& chunk : chunks)
+    require(!needs_whole_texts_ || chunk.start == 0, "an encoder's chunk must be a whole text");
   for (const int id : batch.token_ids)
     require(id >= 0 && id < vocabulary_, "a token id is outside the vocabulary");
   for (int previous = -1; const int row : kept_rows) {

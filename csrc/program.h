@@ -13,6 +13,14 @@
 
 namespace samebit {
 
+// Row-major floats that their owner keeps.
+struct Table {
+  std::shared_ptr<const float> data;
+  int rows, width;
+};
+
+enum class LookUp { kToken, kPosition, kTokenType };
+
 // A forward pass, recorded once and then run for each batch in a single call, without the GIL.
 // Shapes are checked as ops are recorded, and a batch's bounds before the first op runs.
 class Program {
@@ -31,7 +39,8 @@ class Program {
               std::vector<BufferPtr> outs);
   // Normalises each run of weight.size() channels.
   void norm(const std::string& kind, BufferPtr x, std::vector<float> weight, double epsilon,
-            BufferPtr out);
+            Bias bias, BufferPtr out);
+  void activate(const std::string& kind, BufferPtr x, BufferPtr out);
   // An `a` of width 1 stands for that value in every channel.
   void elementwise(const std::string& kind, BufferPtr a, BufferPtr b, BufferPtr out);
   void scale(BufferPtr x, double factor, BufferPtr out);
@@ -56,6 +65,13 @@ class Program {
   void expert_linear(BufferPtr x, BufferPtr routes, std::vector<Experts> layers,
                      std::vector<BufferPtr> outs);
   void combine(BufferPtr x, BufferPtr routes, BufferPtr out);
+
+  // These three are in encoder.cpp. With a `padding_id`, positions count as in RoBERTa.
+  void look_up(Table table, LookUp by, std::optional<int> padding_id, BufferPtr out);
+  void encoder_attention(BufferPtr queries, BufferPtr keys, BufferPtr values, int head_dim,
+                         Bias distance_bias, BufferPtr out);
+  // Writes only the first row of each chunk.
+  void pool(const std::string& kind, BufferPtr x, BufferPtr out);
 
   void collective(BufferPtr x, Collective function, BufferPtr out);
   // From here on only the kept rows are computed. `live` are the buffers that later ops read.
@@ -89,7 +105,8 @@ class Program {
   int input_width_ = 0;
   // The tightest bounds among the ops. `slots_` is for layers without and with a window.
   int vocabulary_ = INT_MAX, slots_[2] = {INT_MAX, INT_MAX};
-  int widest_window_ = 0;
+  int widest_window_ = 0, longest_ = INT_MAX;
+  bool needs_whole_texts_ = false;
   std::optional<int> state_slots_;
   std::vector<Op> ops_;
   RowOps last_ops_;  // the row-wise ops recorded since the last entry of `ops_`

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace that SAMEBIT_ISA names.
 #include "kernels/attention.h"
 #include "kernels/embed.h"
+#include "kernels/encoder_attention.h"
 #include "kernels/float_tiles.h"
 #include "kernels/gated_delta.h"
 #include "kernels/int4.h"
@@ -30,9 +31,11 @@ extern const KernelSet kKernels{
     .linear_floats = kLinear<FloatTiles>,
     .integer_linears = kIntegerLinears,
     .attention = attention,
+    .encoder_attention = encoder_attention,
     .gated_delta = gated_delta,
     .finish = finish,
     .norms = kNorms,
+    .activations = kActivations,
     .elementwise = kElementwise,
     .add_scaled = add_scaled,
     .scale = scale,

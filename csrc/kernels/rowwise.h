@@ -17,6 +17,14 @@ inline void rms_norm(const float* x, int width, const float* weight, float epsil
   }
 }
 
+inline void layer_norm(const float* x, int width, const float* weight, float epsilon, float* out) {
+  const float sum = lane_sum(width, [&](int i) { return load_first(x + i, width - i); });
+  const Vec mean = splat(sum / static_cast<float>(width));
+  for (int i = 0; i < width; i += kLanes)
+    store_first(out + i, width - i, load_first(x + i, width - i) - mean);
+  rms_norm(out, width, weight, epsilon, out);
+}
+
 template <class Combine>
 void elementwise(const float* a, const float* b, int width, float* out, const Combine& combine) {
   int i = 0;
@@ -77,8 +85,25 @@ inline void soft_cap(const float* x, int width, float cap, float* out) {
   });
 }
 
-// The names are the `kind` of `Ops.norm` and `Ops.elementwise`.
-constexpr Named<NormKernel> kNorms[] = {{"rms_norm", rms_norm}, {}};
+inline void tanh(const float* x, int width, float* out) { soft_cap(x, width, 1.0f, out); }
+
+// GELU in its erf form, which is max(x, 0) - |x| * Phi(-|x|). The polynomial is log Phi(-|x|).
+inline void gelu(const float* x, int width, float* out) {
+  elementwise(x, x, width, out, [](Vec v, Vec) SAMEBIT_INLINE {
+    constexpr float kTail[] = {0x1.06b53ep-11f, 0x1.67e21ep-8f, 0x1.2dd5acp-5f,
+                               -0x1.45c50ap-2f, 0x1.988706p-1f, -0x1.62e43p-1f};
+    const Vec zero = splat(0.0f), low = splat(-6.0f), minus = minus_magnitude(v);
+    const Vec t = if_less(minus, low, low, minus);
+    Vec series = splat(0x1.456a5ap-16f);
+    SAMEBIT_UNROLL
+    for (const float coefficient : kTail) series = fma(series, t, splat(coefficient));
+    return fma(t, exp(series), if_less(v, zero, zero, v));
+  });
+}
+
+// The names are the `kind` of `Ops.norm`, `Ops.activate` and `Ops.elementwise`.
+constexpr Named<NormKernel> kNorms[] = {{"rms_norm", rms_norm}, {"layer_norm", layer_norm}, {}};
+constexpr Named<ActivationKernel> kActivations[] = {{"gelu", gelu}, {"tanh", tanh}, {}};
 constexpr Named<ElementwiseKernel> kElementwise[] = {{"add", add},
                                                      {"multiply", multiply_rows},
                                                      {"sigmoid_gate", sigmoid_gate},

@@ -9,6 +9,13 @@ from samebit import import_paths
 from samebit.engine.args import AsyncEngineArgs, EngineArgs
 from samebit.engine.inputs.adapters import LoRARequest
 from samebit.engine.inputs.prompts import EmbedsPrompt, TextPrompt, TokensPrompt
+from samebit.engine.outputs.pooling import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from samebit.engine.outputs.request_output import CompletionOutput, Logprob, RequestOutput
 from samebit.entrypoints.async_llm import AsyncLLM
 from samebit.entrypoints.llm import LLM
@@ -21,6 +28,7 @@ from samebit.errors import (
     SamebitError,
 )
 from samebit.policy import absent
+from samebit.pooling_params import PoolingParams
 from samebit.processing.prompt_embeddings import InputEmbeddings
 from samebit.sampling_params import RequestOutputKind, SamplingParams
 from samebit.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
@@ -37,6 +45,8 @@ __all__ = [
     "AsyncLLMEngine",
     "CompletionOutput",
     "ConfigError",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EmbedsPrompt",
     "EngineArgs",
     "EngineDeadError",
@@ -47,10 +57,14 @@ __all__ = [
     "LoRARequest",
     "Logprob",
     "ModelError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "RequestOutputKind",
     "SamebitError",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

@@ -43,7 +43,10 @@ SOURCES = {
     "inputs.data": _PROMPTS,
     "distributed": _CLEAN_UP,
     "distributed.parallel_state": _CLEAN_UP,
-    "outputs": "from samebit import CompletionOutput, RequestOutput",
+    "outputs": (
+        "from samebit import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, "
+        "PoolingRequestOutput, RequestOutput, ScoringOutput, ScoringRequestOutput"
+    ),
     "logprobs": "from samebit import Logprob",
     "sequence": "from samebit import Logprob",
     "utils": f"{_PARSER}\nimport uuid\ndef random_uuid(): return uuid.uuid4().hex",

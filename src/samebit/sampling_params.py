@@ -77,7 +77,7 @@ def _are_bad_words(words: list[str]) -> bool:
     return fits and all(word.strip() and not _SURROGATE.search(word) for word in words)
 
 
-def _integer(low: int, high: int) -> Rule:
+def integer_rule(low: int, high: int) -> Rule:
     return Rule(
         f"an integer from {low} to {high}", Field(ge=low, le=high), BeforeValidator(_to_int)
     )
@@ -89,7 +89,7 @@ def _number(low: float, high: float) -> Rule:
 
 
 _TOP_P = Rule("above 0 and at most 1", Field(gt=0, le=1), BeforeValidator(_to_float))
-_TRUNCATION = Rule(
+TRUNCATION = Rule(
     f"an integer from 1 to {INT32_MAX}, or -1 for what fits",
     Field(ge=-1, le=INT32_MAX),
     BeforeValidator(_to_int),
@@ -122,29 +122,29 @@ class SamplingParams:
     The engine copies the settings when it accepts a request.
     """
 
-    n: Annotated[int, _integer(1, MAX_CHOICES)] = 1
+    n: Annotated[int, integer_rule(1, MAX_CHOICES)] = 1
     temperature: Annotated[float, _number(0, 1e6)] = 1.0
     top_p: Annotated[float, _TOP_P] = 1.0
-    top_k: Annotated[int, _integer(-1, INT32_MAX)] = 0
+    top_k: Annotated[int, integer_rule(-1, INT32_MAX)] = 0
     min_p: Annotated[float, _number(0, 1)] = 0.0
-    seed: Annotated[int | None, _integer(*SEED_RANGE)] = None
+    seed: Annotated[int | None, integer_rule(*SEED_RANGE)] = None
     presence_penalty: Annotated[float, _number(-2, 2)] = 0.0
     frequency_penalty: Annotated[float, _number(-2, 2)] = 0.0
     repetition_penalty: Annotated[float, _number(1e-6, 1e6)] = 1.0
     logit_bias: Annotated[_Biases | None, BeforeValidator(_to_dict)] = None
     allowed_token_ids: list[int] | None = None
     bad_words: Annotated[_Strings | None, _BAD_WORDS] = None
-    max_tokens: Annotated[int | None, _integer(0, INT32_MAX)] = 16
-    min_tokens: Annotated[int, _integer(0, INT32_MAX)] = 0
+    max_tokens: Annotated[int | None, integer_rule(0, INT32_MAX)] = 16
+    min_tokens: Annotated[int, integer_rule(0, INT32_MAX)] = 0
     stop: Annotated[str | _Strings | None, _STOP] = None
     stop_token_ids: list[int] | None = None
     ignore_eos: _Switch = False
     include_stop_str_in_output: _Switch = False
     skip_special_tokens: _Switch = True
     detokenize: _Switch = True
-    logprobs: Annotated[int | None, _integer(0, INT32_MAX)] = None
-    prompt_logprobs: Annotated[int | None, _integer(0, INT32_MAX)] = None
-    truncate_prompt_tokens: Annotated[int | None, _TRUNCATION] = None
+    logprobs: Annotated[int | None, integer_rule(0, INT32_MAX)] = None
+    prompt_logprobs: Annotated[int | None, integer_rule(0, INT32_MAX)] = None
+    truncate_prompt_tokens: Annotated[int | None, TRUNCATION] = None
     truncation_side: Annotated[Literal["left", "right"] | None, Rule("left or right")] = None
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None  # vLLM's older name for the above

@@ -81,6 +81,7 @@ class ModelInput:
     token_ids: tuple[int, ...]
     embeddings: tuple[EmbeddingSpan, ...] = ()  # sorted, and not overlapping
     adapter: str | None = None  # the digest of the LoRA adapter's contents
+    second_text: int | None = None  # in a pair for an encoder, the first position of token type 1
 
     @property
     def end(self) -> int:
@@ -107,10 +108,13 @@ class ModelInput:
 
 
 class LogitsRequest(NamedTuple):
-    """Asks the runner to sample a token from one row's logits, or to score a given token."""
+    """Asks the runner to sample a token from one row's logits, or to score a given token.
+
+    A pooling model has no logits, and returns the row's output itself.
+    """
 
     row: int
-    token: int | SamplerInput  # a token to score, or how to sample one
+    token: int | SamplerInput | None  # a token to score, how to sample one, or None to pool
     num_logprobs: int | None  # how many alternatives to list; None for no logprobs at all
 
 
@@ -187,7 +191,7 @@ class ChunkResult(NamedTuple):
     samples: tuple[SamplerOutput, ...] = ()
     error: str | None = None
     failed_restores: tuple[Transfer, ...] = ()  # if there are any, the chunk did not run
-    hidden: NDArray[np.float32] | None = None  # each sample's hidden state, for a drafter
+    hidden: NDArray[np.float32] | None = None  # of each request's row, for pooling or a drafter
 
 
 class StepResult(NamedTuple):

@@ -5,6 +5,7 @@ it. It shares no code with the engine, and uses only operations that IEEE 754 de
 released definition never changes: a new one gets a new name.
 """
 
+from samebit.arithmetic.encoder import encoder_attention, pool
 from samebit.arithmetic.experts import mixture
 from samebit.arithmetic.int8 import embed_int8, linear_int8
 from samebit.arithmetic.int16 import embed_int16, linear_int16
@@ -18,16 +19,18 @@ from samebit.arithmetic.layers import (
     rope,
 )
 from samebit.arithmetic.recurrence import gated_delta
-from samebit.arithmetic.rowwise import elementwise, norm, scale
+from samebit.arithmetic.rowwise import activate, elementwise, norm, scale
 from samebit.arithmetic.sampler import draw, logprobs, processed_logprobs
 
 __all__ = [
+    "activate",
     "attention",
     "draw",
     "elementwise",
     "embed_int8",
     "embed_int16",
     "embed_integers",
+    "encoder_attention",
     "gated_delta",
     "linear",
     "linear_adapted",
@@ -40,6 +43,7 @@ __all__ = [
     "logprobs",
     "mixture",
     "norm",
+    "pool",
     "processed_logprobs",
     "rope",
     "scale",

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samebit.backends.base import (
+    Activation,
     Adapter,
     AttentionSpec,
     Backend,
@@ -28,6 +29,7 @@ from samebit.backends.base import (
     Norm,
     Ops,
     RecurrentSpec,
+    Reduction,
     Rotary,
     Routing,
     Tensor,
@@ -135,8 +137,24 @@ class ArrayOps:
     def scale(self, x: Floats, factor: float) -> Floats:
         return self._like_first(lambda ops, x: ops.scale(x, factor), x)
 
-    def norm(self, kind: Norm, x: Floats, weight: Floats, epsilon: float) -> Floats:
-        return self._like_first(lambda ops, x: ops.norm(kind, x, weight, epsilon), x)
+    def norm(
+        self, kind: Norm, x: Floats, weight: Floats, epsilon: float, bias: Floats | None = None
+    ) -> Floats:
+        return self._like_first(lambda ops, x: ops.norm(kind, x, weight, epsilon, bias), x)
+
+    def activate(self, kind: Activation, x: Floats) -> Floats:
+        return self._like_first(lambda ops, x: ops.activate(kind, x), x)
+
+    def encoder_attention(
+        self, queries: Floats, keys: Floats, values: Floats, distance_bias: Floats | None = None
+    ) -> Floats:
+        def op(ops: Ops, queries_: Tensor, keys_: Tensor, values_: Tensor) -> Tensor:
+            return ops.encoder_attention(queries_, keys_, values_, keys.shape[2], distance_bias)
+
+        return self._like_first(op, queries, keys, values)
+
+    def pool(self, kind: Reduction, x: Floats) -> Floats:
+        return self._run(lambda ops, x: ops.pool(kind, x), x).output([0]).reshape(-1)
 
     def rope(self, x: Floats, start: int, turns: Sequence[float], magnitude: float) -> Floats:
         rotary, head_dim = Rotary(tuple(turns), magnitude), x.shape[-1]

@@ -16,7 +16,10 @@ WeightType: TypeAlias = FloatType | Literal["fp8", "int8"] | IntegerFormat
 Elementwise: TypeAlias = Literal[
     "add", "multiply", "sigmoid_gate", "swiglu", "geglu", "clamped_swiglu"
 ]
-Norm: TypeAlias = Literal["rms_norm"]
+Activation: TypeAlias = Literal["gelu", "tanh"]
+Norm: TypeAlias = Literal["rms_norm", "layer_norm"]
+LookUp: TypeAlias = Literal["token", "position", "token_type"]
+Reduction: TypeAlias = Literal["mean", "max"]
 Floats: TypeAlias = NDArray[np.float32]
 
 # Opaque handles, which only the back end that made them can use.
@@ -199,8 +202,12 @@ class Ops(Protocol):
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
         """Returns one output per layer. Layers with the same input are faster in one call."""
 
-    def norm(self, kind: Norm, x: Tensor, weight: Floats, epsilon: float) -> Tensor:
+    def norm(
+        self, kind: Norm, x: Tensor, weight: Floats, epsilon: float, bias: Floats | None = None
+    ) -> Tensor:
         """Normalizes each run of len(weight) channels: the whole row, or each head."""
+
+    def activate(self, kind: Activation, x: Tensor) -> Tensor: ...
 
     def elementwise(self, kind: Elementwise, a: Tensor, b: Tensor) -> Tensor:
         """An `a` of one channel stands for that value in every channel."""
@@ -247,6 +254,28 @@ class Ops(Protocol):
 
     def combine(self, x: Tensor, routes: Tensor) -> Tensor:
         """Adds up the results of each row's experts, times their weights."""
+
+    # The next three are for encoders, each of whose chunks is a whole text.
+
+    def look_up(self, table: Floats, by: LookUp, padding_id: int | None = None) -> Tensor:
+        """Reads a row of `table` for each row of the batch.
+
+        With a `padding_id`, positions count as in RoBERTa: from the next number on, and past that
+        token, which gets its own id.
+        """
+
+    def encoder_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        head_dim: int,
+        distance_bias: Floats | None = None,
+    ) -> Tensor:
+        """Attends to the whole chunk. `samebit.arithmetic` describes `distance_bias`."""
+
+    def pool(self, kind: Reduction, x: Tensor) -> Tensor:
+        """Reduces each chunk's rows into its first row. The other rows are undefined."""
 
     def collective(self, x: Tensor, collective: Collective) -> Tensor: ...
 
@@ -328,5 +357,5 @@ class Backend(MatrixMaker, Protocol):
         """Compiles `forward`, which may be called only once and so must not depend on the batch.
 
         With `requested_rows_only`, only the rows named in the chunks' `logits_requests` have an
-        output, and `forward` must contain an attention or a recurrence.
+        output, and `forward` must contain an op in which one row sees another.
         """

@@ -8,11 +8,12 @@ computes the same bits.
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from samebit.backends.base import (
+    Activation,
     Adapter,
     AttentionSpec,
     Backend,
@@ -159,8 +160,15 @@ class _ShardedOps:
         outputs = self._ops.linear(self.whole(x), *map(_own_linear, layers))
         return list(map(_Columns, outputs, map(_split_of, layers)))
 
-    def norm(self, kind: Norm, x: Tensor, weight: Floats, epsilon: float) -> Tensor:
-        return self._by_run(x, len(weight), lambda x: self._ops.norm(kind, x, weight, epsilon))
+    def norm(
+        self, kind: Norm, x: Tensor, weight: Floats, epsilon: float, bias: Floats | None = None
+    ) -> Tensor:
+        return self._by_run(
+            x, len(weight), lambda x: self._ops.norm(kind, x, weight, epsilon, bias)
+        )
+
+    def activate(self, kind: Activation, x: Tensor) -> Tensor:
+        return self._by_run(x, 1, lambda x: self._ops.activate(kind, x))
 
     def elementwise(self, kind: Elementwise, a: Tensor, b: Tensor) -> Tensor:
         if isinstance(a, _Columns) and isinstance(b, _Columns) and a.split == b.split:
@@ -220,6 +228,11 @@ class _ShardedOps:
 
     def combine(self, x: _Columns, routes: _Routes) -> Tensor:
         return _Columns(self._ops.combine(x.own, routes.tensor), x.split)
+
+    def look_up(self, *_: object) -> NoReturn:
+        raise AssertionError("an encoder has one rank")
+
+    encoder_attention = pool = look_up
 
     def collective(self, x: Tensor, collective: Collective) -> Tensor:
         return self._ops.collective(self.whole(x), collective)

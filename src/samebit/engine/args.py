@@ -120,6 +120,20 @@ class EngineArgs:
         "The API's default is auto.",
     )
 
+    runner: Annotated[str, _one_of("auto", "generate", "pooling")] = _setting(
+        "auto", "generate, pooling to embed or score, or auto to follow the checkpoint."
+    )
+    convert: Annotated[str, _one_of("auto", "none", "embed", "classify")] = _setting(
+        "auto", "embed pools a decoder's last token. classify scores by its logits of yes and no."
+    )
+    pooler_config: _Object = _setting(
+        None, "A JSON object with pooling_type, use_activation or dimensions."
+    )
+    task: Annotated[str, _one_of("auto", "generate", "embed", "embedding", "score", "classify")] = (
+        _setting("auto", "The older spelling of --runner and --convert.")
+    )
+    override_pooler_config: _Object = _setting(None, "The same as --pooler-config.")
+
     quantization: Annotated[str | None, _QUANTIZATION] = _setting(
         None,
         "int16, int8, fp8 or int4 rounds the weights as they load. Quantized models need no flag.",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from samebit.backends.base import Floats
 from samebit.cache.keys import BlockKey, root_key
 from samebit.engine.inputs.processor import Request, ResumeState
 from samebit.engine.model_info import ModelInfo
@@ -30,6 +31,7 @@ class Delta(NamedTuple):
     cached_tokens: int = 0
     finish: Finish | None = None
     error: SamebitError | None = None
+    pooled: Floats | None = None
 
 
 class EngineLoad(NamedTuple):
@@ -108,7 +110,7 @@ class Engine:
         speculator: Speculator | None = None,
     ) -> None:
         self.scheduler = scheduler
-        self.fair_queue = FairQueue(scheduler, self._create_sequence)
+        self.fair_queue = FairQueue(scheduler, self._create_sequence, pools=bool(model.pooling))
         self.runner = runner
         self.speculator = speculator
         runner.keeps_hidden = bool(speculator and speculator.drafter.wants_hidden)
@@ -216,6 +218,7 @@ class Engine:
             num_prompt_logprobs=params.prompt_logprobs if number == 0 else None,
             expected_ids=request.expected_ids[number] if request.expected_ids else (),
             priority=request.priority,
+            pooled_position=request.pooled_position,
             output_ids=list(state.output_ids),
             scored=state.scored,
             cached_tokens=state.cached_tokens,
@@ -264,6 +267,7 @@ class Engine:
             sequence.cached_tokens or 0,
             finish,
             error,
+            progress.pooled,
         )
 
 

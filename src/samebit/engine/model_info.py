@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from samebit.errors import ContextLengthError, InvalidRequestError, PoolTooSmallError, brief
 from samebit.models.costs import ModelCosts
+from samebit.models.pooling import Pooling
 from samebit.processing.chat.special_tokens import Markers
 from samebit.processing.chat.template import ChatTemplate
 from samebit.processing.grammars.compiler import GrammarCompiler
@@ -35,8 +36,28 @@ class ModelInfo:
     suppressed_ids: frozenset[int]  # never sampled
     sampling_defaults: Mapping[str, Any]
     costs: ModelCosts
+    pooling: Pooling | None = None  # set if the model embeds or scores, and does not generate
+
+    @property
+    def task(self) -> Literal["generate", "embed", "score"]:
+        return self.pooling.task if self.pooling else "generate"
+
+    def require_generation(self) -> None:
+        if self.pooling:
+            does = "embeds texts" if self.pooling.task == "embed" else "is a reranker"
+            raise InvalidRequestError(f"This model {does}, and cannot generate.", "model")
+
+    def require_pooling(self) -> Pooling:
+        if not self.pooling:
+            raise InvalidRequestError(
+                "This model generates text. Serve an embedding model or a reranker, beside it with "
+                "--extra-model. If this is one, give --convert embed or --convert classify.",
+                "model",
+            )
+        return self.pooling
 
     def chat_template(self, *, with_tools: bool = False) -> ChatTemplate:
+        self.require_generation()
         if with_tools and self.tool_template:
             return self.tool_template
         if self.template is None:

@@ -8,9 +8,11 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from samebit.backends.cpu.binding import bound_for
+from samebit.backends.cpu.selection import open_cpu_backend
 from samebit.engine.args import EngineArgs, checked, notes_on_inert_settings
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.startup.build import build_engine
+from samebit.engine.startup.devices import OpenCpu
 from samebit.errors import ConfigError
 from samebit.policy.environment import screen_environment
 from samebit.policy.flags import flag
@@ -18,8 +20,11 @@ from samebit.policy.flags import flag
 logger = logging.getLogger(__name__)
 
 
-def open_engine(given: EngineArgs) -> BackgroundEngine:
-    """Validates the arguments, loads the model and starts the engine's thread."""
+def open_engine(given: EngineArgs, open_cpu: OpenCpu = open_cpu_backend) -> BackgroundEngine:
+    """Validates the arguments, loads the model and starts the engine's thread.
+
+    Engines to which `open_cpu` gives the same back end take turns on its threads.
+    """
     args = checked(given)
     screen_environment()
     for note in notes_on_inert_settings(args):
@@ -27,10 +32,12 @@ def open_engine(given: EngineArgs) -> BackgroundEngine:
     _check_cluster_settings(args)
     processes = args.tensor_parallel_size * args.data_parallel_size
     with bound_for(processes) as cpus:
-        return _start(replace(args, threads=args.threads or cpus) if processes == 1 else args)
+        return _start(
+            replace(args, threads=args.threads or cpus) if processes == 1 else args, open_cpu
+        )
 
 
-def _start(args: EngineArgs) -> BackgroundEngine:
+def _start(args: EngineArgs, open_cpu: OpenCpu) -> BackgroundEngine:
     if args.data_parallel_size > 1:
         from samebit.cluster.replica_pool import open_replica_pool
 
@@ -40,7 +47,7 @@ def _start(args: EngineArgs) -> BackgroundEngine:
 
         built = build_on_ranks(args)
     else:
-        built = build_engine(args)
+        built = build_engine(args, open_cpu=open_cpu)
     logger.info("%s", built.summary)
     return BackgroundEngine(args, built.input_processor, built.engine)
 

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from numbers import Integral
 from typing import Any, Self, TypeAlias
 
 from samebit.engine.args import DEFAULT_MODEL, EngineArgs
@@ -19,10 +18,11 @@ from samebit.engine.inputs.processor import Request
 from samebit.engine.inputs.prompts import Prompt
 from samebit.engine.inputs.seeds import derived_seed
 from samebit.engine.outputs.request_output import RequestOutput
-from samebit.entrypoints.llm_base import LLMBase, check_arguments, with_tokenization
+from samebit.entrypoints.llm_base import as_batch, check_arguments, per_prompt, with_tokenization
+from samebit.entrypoints.llm_pooling import PoolingMethods
 from samebit.entrypoints.progress import progress_bar
 from samebit.entrypoints.tokenizer import is_list_of_chats, without_own_template
-from samebit.errors import InvalidRequestError, brief
+from samebit.errors import InvalidRequestError
 from samebit.processing.replies.tools import clean_tools
 from samebit.sampling_params import RequestOutputKind, SamplingParams
 
@@ -33,8 +33,8 @@ Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 Adapters: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 
-class LLM(LLMBase):
-    """Runs a model in this process for offline generation. Keywords are `EngineArgs` fields.
+class LLM(PoolingMethods):
+    """Runs a model in this process to generate, embed or score. Keywords are `EngineArgs` fields.
 
     If the engine has a `seed`, an unseeded request derives its seed from that, from its prompt, and
     from how many times this object has seen that prompt. So other prompts do not affect its output,
@@ -72,7 +72,7 @@ class LLM(LLMBase):
         check_arguments(self.generate, others)
         if (prompts is None) == (prompt_token_ids is None):
             raise InvalidRequestError("Give either prompts or prompt_token_ids.", "prompts")
-        batch = _as_batch(prompt_token_ids if prompts is None else prompts)
+        batch = as_batch(prompt_token_ids if prompts is None else prompts)
         adapters = self._adapters(lora_request, len(batch))
         requests = self._process_inputs(
             batch, sampling_params, adapters, priority, tokenization_kwargs
@@ -123,7 +123,7 @@ class LLM(LLMBase):
 
     def _adapters(self, lora: Adapters, count: int) -> list[LoadedAdapter | None]:
         loras, store = (
-            _per_prompt("lora_request", lora, count),
+            per_prompt("lora_request", lora, count),
             self._background.input_processor.adapters,
         )
         distinct = {id(request): request for request in loras}  # each adapter is loaded only once
@@ -141,9 +141,9 @@ class LLM(LLMBase):
         params = self.get_default_sampling_params() if params is None else params
         each = zip(
             prompts,
-            _per_prompt("sampling_params", params, len(prompts)),
+            per_prompt("sampling_params", params, len(prompts)),
             adapters,
-            _per_prompt("priority", 0 if priority is None else priority, len(prompts)),
+            per_prompt("priority", 0 if priority is None else priority, len(prompts)),
             strict=True,
         )
         requests = []
@@ -189,20 +189,3 @@ class LLM(LLMBase):
                 tokens += sum(len(choice.token_ids) for choice in output.outputs)
                 advance(f"{tokens / (time.monotonic() - started or 1):.0f} tokens/s")
         return [outputs[index] for index in range(len(requests))]
-
-
-def _as_batch(prompts: Any) -> Sequence[Prompt]:
-    if hasattr(prompts, "tolist"):
-        prompts = prompts.tolist()
-    if isinstance(prompts, str | Mapping):
-        return [prompts]  # type: ignore[list-item]
-    if not isinstance(prompts, Sequence) or isinstance(prompts, bytes):
-        raise InvalidRequestError(f"Expected a prompt or a list, not {brief(prompts)}.", "prompts")
-    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
-
-
-def _per_prompt(name: str, given: object, count: int) -> Sequence[Any]:
-    each = given if isinstance(given, list | tuple) else [given] * count
-    if len(each) != count:
-        raise InvalidRequestError(f"Got {count} prompts and {len(each)} {name}.", name)
-    return each

@@ -3,12 +3,14 @@
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from samebit.engine.args import EngineArgs
 from samebit.engine.background import CLOSED, BackgroundEngine
+from samebit.engine.inputs.prompts import Prompt
 from samebit.entrypoints.launch import open_engine
 from samebit.entrypoints.tokenizer import TransformersTokenizer
 from samebit.errors import EngineDeadError, InvalidRequestError, brief
@@ -92,11 +94,30 @@ def with_tokenization(
     if not isinstance(params, SamplingParams):
         message = f"Expected SamplingParams, not {brief(params)}."
         raise InvalidRequestError(message, "sampling_params")
-    changes |= Screen("key of tokenization_kwargs", TOKENIZATION).check(
-        options or {}, _TOKENIZATION
-    )
+    changes |= tokenization_changes(options)
     add_special_tokens = bool(changes.pop("add_special_tokens", add_special_tokens))
     return replace(params, **changes) if changes else params, add_special_tokens
+
+
+def tokenization_changes(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    return Screen("key of tokenization_kwargs", TOKENIZATION).check(options or {}, _TOKENIZATION)
+
+
+def as_batch(prompts: Any) -> Sequence[Prompt]:
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | Mapping):
+        return [prompts]  # type: ignore[list-item]
+    if not isinstance(prompts, Sequence) or isinstance(prompts, bytes):
+        raise InvalidRequestError(f"Expected a prompt or a list, not {brief(prompts)}.", "prompts")
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
+
+
+def per_prompt(name: str, given: object, count: int) -> Sequence[Any]:
+    each = given if isinstance(given, list | tuple) else [given] * count
+    if len(each) != count:
+        raise InvalidRequestError(f"Got {count} prompts and {len(each)} {name}.", name)
+    return each
 
 
 def _close(engine: BackgroundEngine, pid: int) -> None:

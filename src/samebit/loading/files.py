@@ -25,11 +25,14 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """Returns the JSON object in `path`, or an empty one if an optional file is missing."""
     if optional and not path.exists():
         return {}
-    text = read_text(path)
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}.{download_hint(path)}") from error
-    if not isinstance(value, dict):
+    if not isinstance(value := parse_json_file(path), dict):
         raise ModelError(f"{path} must hold a JSON object.")
     return value
+
+
+def parse_json_file(path: Path) -> object:
+    text = read_text(path)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}.{download_hint(path)}") from error

@@ -30,6 +30,9 @@ SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     INDEX_FILE,
 )
 
@@ -92,10 +95,11 @@ class ModelSource:
     def fetch_weights(self) -> None:
         self.fetch(shard_names(self.folder))
 
-    def fetch(self, files: Sequence[str]) -> None:
+    def fetch(self, files: Sequence[str], *, is_small: bool = False) -> None:
         missing = [name for name in files if not (self.folder / name).exists()]
         if self.commit and missing:
-            logger.info("Downloading the weights of %s.", self._name)
+            if not is_small:
+                logger.info("Downloading the weights of %s.", self._name)
             with self._hub_errors(self.commit):
                 self._download(missing, self.commit, self._listing(self.commit, self.commit))
 

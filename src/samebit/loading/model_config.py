@@ -17,8 +17,9 @@ from samebit.loading.generation_config import (
 )
 from samebit.loading.quantization import Layout, parse_quantization
 from samebit.loading.wrappers import unwrapped
-from samebit.models.config import DecoderConfig
-from samebit.models.families import FAMILIES
+from samebit.models.config import ModelConfig
+from samebit.models.families import ENCODERS, FAMILIES
+from samebit.models.pooling import Pooling
 from samebit.models.rope import ROPE_KEYS, YarnRope, apply_overrides
 from samebit.policy.configs import CONFIG, GGUF_KEY
 from samebit.policy.screening import Problem, Screen, config_error, log_once, refuse, typos
@@ -34,6 +35,7 @@ INERT_KEYS = {
     *("return_dict", "id2label", "label2id", "tokenizer_class"),
     *("is_llama_config", "transformers.js_config", "unsloth_fixed"),
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
+    *("attention_probs_dropout_prob", "hidden_dropout_prob", "classifier_dropout", "output_past"),
 }
 _MAX_LOGGED_KEYS = 64
 
@@ -44,20 +46,26 @@ Schema = TypeVar("Schema", bound=BaseModel)
 class ModelSettings(NamedTuple):
     """A model's parsed config, stop tokens, sampling defaults and quantization layout."""
 
-    config: DecoderConfig
+    config: ModelConfig
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]  # by the names of SamplingParams' fields
     suppressed_ids: frozenset[int]
     layout: Layout | None
+    pooling: Pooling | None = None  # set if the model embeds or scores, and does not generate
+    default_length: int | None = None  # of the context, if the checkpoint declares one
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    if modelopt := read_json(folder / "hf_quant_config.json", optional=True):
+        config["quantization_config"] = config.get("quantization_config") or modelopt
+    return config
 
 
 def read_settings(
     folder: Path, overrides: Mapping[str, Any], generation: GenerationOptions = OWN_DEFAULTS
 ) -> ModelSettings:
-    config = read_json(folder / "config.json")
-    if modelopt := read_json(folder / "hf_quant_config.json", optional=True):
-        config["quantization_config"] = config.get("quantization_config") or modelopt
-    path = folder / "generation_config.json"
+    config, path = read_config(folder), folder / "generation_config.json"
     own = read_json(path) if path.exists() else generation_in_config({**config, **overrides})
     return parse_settings(config, own, overrides, generation)
 
@@ -96,25 +104,26 @@ def parse_settings(
         raise ModelError(f"The model's generation settings are invalid: {error}") from error
     older = config.pop("compression_config", None)  # compressed-tensors' name before 0.7
     layout = parse_quantization(config.pop("quantization_config", None) or older)
-    decoder = parse_config(config, where)
+    parsed = parse_config(config, where)
     return ModelSettings(
-        decoder,
-        in_vocabulary(eos_ids, decoder),
+        parsed,
+        in_vocabulary(eos_ids, parsed),
         defaults,
-        in_vocabulary(suppressed, decoder),
+        in_vocabulary(suppressed, parsed),
         layout,
     )
 
 
-def in_vocabulary(token_ids: Iterable[int | None], config: DecoderConfig) -> frozenset[int]:
+def in_vocabulary(token_ids: Iterable[int | None], config: ModelConfig) -> frozenset[int]:
     """Returns the ids that the model can sample. Some configs write -1 for "none"."""
     return frozenset(i for i in token_ids if i is not None and 0 <= i < config.vocab_size)
 
 
-def parse_config(config: Mapping[str, Any], where: str = "config.json") -> DecoderConfig:
+def parse_config(config: Mapping[str, Any], where: str = "config.json") -> ModelConfig:
     """Validates the keys that the family reads. Any other is refused by the policy, or logged."""
     schema = _config_class(config)
-    given = schema.respelled(without_inert_keys(config))
+    fields = {key: config[key] for key in schema.model_fields.keys() & config.keys()}
+    given = schema.respelled(without_inert_keys(config) | fields)
     known, layers = _keys_of(schema), given.get("layer_types")
     if isinstance(layers, list) and all(kind == "full_attention" for kind in layers):
         given |= dict.fromkeys({"layer_types", "sliding_window"} - known)
@@ -131,15 +140,16 @@ def parse_config(config: Mapping[str, Any], where: str = "config.json") -> Decod
 
     read = {key: given[key] for key in given if key in known or key in decisions}
     with Screen("key", decisions, refusal, brief).options(read, known) as kept:
-        decoder = validated(schema, kept, where)
+        parsed = validated(schema, kept, where)
     if unread:
         names = ", ".join(brief(key, 40) for key in sorted(unread)[:_MAX_LOGGED_KEYS])
         log_once(f"These keys of {where} are not part of {schema.architecture}: {names}.")
-    return decoder
+    return parsed
 
 
-def _keys_of(schema: type[DecoderConfig]) -> set[str]:
-    return {*schema.model_fields, *ROPE_KEYS}
+def _keys_of(schema: type[ModelConfig]) -> set[str]:
+    has_rope = "rope_parameters" in schema.model_fields
+    return {*schema.model_fields, *(ROPE_KEYS if has_rope else ())}
 
 
 def without_inert_keys(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,9 +164,10 @@ def validated(schema: type[Schema], given: Mapping[str, Any], where: str) -> Sch
         raise ModelError(f"In {where}: {explain(error, known=schema.model_fields)}") from error
 
 
-def _config_class(config: Mapping[str, Any]) -> type[DecoderConfig]:
+def _config_class(config: Mapping[str, Any]) -> type[ModelConfig]:
     architectures, model_type = config.get("architectures"), config.get("model_type")
-    known = [family.config_class for family in FAMILIES.values()]
+    known: list[type[ModelConfig]] = [family.config_class for family in FAMILIES.values()]
+    known += (family.config_class for family in ENCODERS.values())
     for own in known:
         if model_type == own.model_type and architectures in (None, [own.architecture]):
             return own

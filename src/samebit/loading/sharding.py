@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from samebit.backends.base import AttentionSpec, CacheSpec, Floats, Matrix, RecurrentSpec
 from samebit.errors import ConfigError
 from samebit.models.base import Heads
-from samebit.models.config import DecoderConfig
+from samebit.models.config import ModelConfig
 
 _PANEL = 32  # the most outputs that a kernel computes together
 
@@ -92,7 +92,7 @@ class ShardPlan:
     A rank has whole KV heads with their query heads, or some query heads of one KV head.
     """
 
-    def __init__(self, config: DecoderConfig, rank: int, ranks: int) -> None:
+    def __init__(self, config: ModelConfig, rank: int, ranks: int) -> None:
         if ranks > (limit := config.max_ranks):
             raise ConfigError(f"--tensor-parallel-size is {ranks}, and this model allows {limit}.")
         self._rank, self._ranks = rank, ranks

@@ -9,16 +9,27 @@ from samebit.errors import ConfigError, ModelError, brief
 from samebit.loading.checkpoint import INDEX_FILE
 from samebit.loading.files import read_json
 from samebit.loading.generation_config import OWN_DEFAULTS, GenerationOptions
-from samebit.loading.gguf.config import config_of, generation_of
+from samebit.loading.gguf.config import config_of, generation_of, modules_of
 from samebit.loading.gguf.header import MAGIC
 from samebit.loading.gguf.keys import MetadataReader
 from samebit.loading.gguf.names import choose, is_gguf_name, models_in, parts_of, split_tag, tagged
 from samebit.loading.gguf.source import GgufSource
 from samebit.loading.gguf.vocabulary import read_vocabulary
 from samebit.loading.hub import DEFAULT_HUB, Hub, ModelSource
-from samebit.loading.model_config import ModelSettings, parse_settings, read_settings
+from samebit.loading.model_config import ModelSettings, parse_settings, read_config, read_settings
+from samebit.loading.pooling import (
+    Head,
+    PoolingOptions,
+    pooling_task,
+    read_head,
+    with_pooling,
+    without_head,
+)
+from samebit.loading.sentence_transformers import Modules, read_modules
+from samebit.models.families import ENCODERS
 
 Source: TypeAlias = ModelSource | GgufSource
+_GENERATES = PoolingOptions()
 
 
 def find_model(name: str, revision: str | None = None, hub: Hub = DEFAULT_HUB) -> Source:
@@ -31,14 +42,28 @@ def find_tokenizer(name: str, revision: str | None, hub: Hub) -> Source:
 
 
 def settings_of(
-    source: Source, overrides: Mapping[str, Any], generation: GenerationOptions = OWN_DEFAULTS
+    source: Source,
+    overrides: Mapping[str, Any],
+    generation: GenerationOptions = OWN_DEFAULTS,
+    options: PoolingOptions = _GENERATES,
 ) -> ModelSettings:
     if isinstance(source, ModelSource):
+        config, where = read_config(source.folder), "config.json"
+        modules = Modules() if options.task == "generate" else read_modules(source)
+    else:
+        config, where = config_of(source.description, overrides), "the GGUF"
+        modules = modules_of(config, overrides)
+    given = {**config, **overrides}
+    head, is_encoder = read_head(given), str(given.get("model_type")) in ENCODERS
+    if task := pooling_task(head, modules, options.task, is_encoder=is_encoder):
+        rest = {key: value for key, value in overrides.items() if key not in Head.model_fields}
+        body = without_head(config | {"architectures": head.architectures})
+        settings = parse_settings(body, {}, rest, where=where)
+        return with_pooling(settings, task, head, modules, options.pooler)
+    if isinstance(source, ModelSource):
         return read_settings(source.folder, overrides, generation)
-    model = source.description
-    config = config_of(model, overrides)
-    own = generation_of(model.metadata) if generation.uses_own else {}
-    return parse_settings(config, own, overrides, generation, where="the GGUF")
+    own = generation_of(source.description.metadata) if generation.uses_own else {}
+    return parse_settings(config, own, overrides, generation, where=where)
 
 
 def ordinary_tokens(source: Source) -> object:

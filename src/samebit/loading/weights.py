@@ -85,7 +85,7 @@ class WeightLoader:
             values = widen(data, tensor.dtype).reshape(-1, *shape[1:])
             vector[first : first + len(values)] = values
 
-        self._plan.readers[name] = StreamingReader(tensor, consume, tensor.size_bytes)
+        self._plan.readers[name] = StreamingReader(tensor, consume, vector.nbytes)
         return vector
 
     def head(self, name: str, outputs: int, inputs: int) -> Matrix:

@@ -13,7 +13,7 @@ from samebit.backends.base import (
     Ops,
     Tensor,
 )
-from samebit.models.config import DecoderConfig, ExpertShape
+from samebit.models.config import DecoderConfig, EncoderConfig, ExpertShape
 
 
 class Heads(NamedTuple):
@@ -30,7 +30,7 @@ class Weights(Protocol):
         """A matrix such as an embedding table. `is_head` says that it is also the LM head."""
 
     def vector(self, name: str, *shape: int) -> Floats:
-        """A small tensor, as float32."""
+        """A tensor that is kept as float32: a small one, or an encoder's table."""
 
     def linear(
         self,
@@ -72,19 +72,37 @@ class GgufTraits(NamedTuple):
 
 
 class Model(Protocol):
-    """A model family. The constructor requests its tensors, which are filled in afterwards."""
+    """What the runner runs. Its constructor requests tensors, which are filled in later."""
 
-    config_class: ClassVar[type[DecoderConfig]]
-    gguf: ClassVar[GgufTraits | None]
+    @property
+    def cache_specs(self) -> Sequence[CacheSpec]: ...
 
-    cache_specs: Sequence[CacheSpec]
-    lm_head: Matrix
-    logit_cap: float | None
+    @property
+    def lm_head(self) -> Matrix | None:
+        """None if the outputs are the results themselves, as in a pooling model."""
 
-    def __init__(self, config: Any, weights: Weights) -> None: ...
+    @property
+    def logit_cap(self) -> float | None: ...
 
     def __call__(self, ops: Ops, caches: Sequence[CacheLayer]) -> Tensor:
         """Returns the final hidden states, given a cache for each of `cache_specs`.
 
         The back end calls this once to record the ops, so it must not branch on data.
         """
+
+
+class DecoderFamily(Model, Protocol):
+    """A family of models that generate text."""
+
+    config_class: ClassVar[type[DecoderConfig]]
+    gguf: ClassVar[GgufTraits | None]
+
+    def __init__(self, config: Any, weights: Weights) -> None: ...
+
+
+class EncoderFamily(Model, Protocol):
+    """A family of models that read a whole text at once."""
+
+    config_class: ClassVar[type[EncoderConfig]]
+
+    def __init__(self, config: Any, weights: Weights) -> None: ...

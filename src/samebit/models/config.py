@@ -34,8 +34,8 @@ class ExpertShape(NamedTuple):
     is_interleaved: bool = False
 
 
-class DecoderConfig(BaseModel):
-    """A decoder model's validated `config.json`, with transformers' names and defaults.
+class ModelConfig(BaseModel):
+    """A model's validated `config.json`, with transformers' names and defaults.
 
     Fingerprints hash the fields that differ from their defaults. So a field may be added, but a
     released name or default must never change.
@@ -45,30 +45,88 @@ class DecoderConfig(BaseModel):
 
     architecture: ClassVar[str]
     model_type: ClassVar[str]
-    default_rope_theta: ClassVar[float] = 10000.0
     wrapper: ClassVar[Wrapper | None] = None
     aliases: ClassVar[Mapping[str, str]] = {}  # other names that transformers reads for a field
-    has_partial_rope: ClassVar[bool] = False
 
     vocab_size: int = Field(gt=0, le=2**22)
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
+    max_position_embeddings: PositiveInt
+
+    @classmethod
+    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns a `config.json` with the family's other spellings turned into its fields."""
+        return {cls.aliases.get(key, key): value for key, value in given.items()}
+
+    @property
+    def max_ranks(self) -> int:
+        return 1
+
+    @property
+    def takes_embeddings(self) -> bool:
+        """Whether a position's embedding is all that the model reads of its token."""
+        return False
+
+    def within(self, max_model_len: int | None) -> Self:
+        """Returns the config as it applies under `--max-model-len`."""
+        return self
+
+    @property
+    def context_limit(self) -> int:
+        return self.max_position_embeddings
+
+
+class EncoderConfig(ModelConfig):
+    """The config of BERT or a relative."""
+
+    # The modules of its sequence classifier, before and after the tanh.
+    classifier_names: ClassVar[tuple[str, str]] = ("classifier.dense", "classifier.out_proj")
+
+    layer_norm_eps: float = Field(1e-12, ge=0)
+    hidden_act: Literal["gelu"] = "gelu"
+    position_embedding_type: Literal["absolute"] = "absolute"
+    is_decoder: Literal[False] = False
+
+    @property
+    def padding_id(self) -> int | None:
+        """If set, positions count from the number after it."""
+        return None
+
+    @property
+    def context_limit(self) -> int:
+        skipped = 0 if self.padding_id is None else self.padding_id + 1
+        return self.max_position_embeddings - skipped
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in given.items() if value is not None}
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError("hidden_size must be a multiple of num_attention_heads")
+        if self.context_limit < 1:
+            raise ValueError("max_position_embeddings leaves no position after pad_token_id")
+        return self
+
+
+class DecoderConfig(ModelConfig):
+    """The config of a decoder, with RoPE and grouped-query attention."""
+
+    default_rope_theta: ClassVar[float] = 10000.0
+    has_partial_rope: ClassVar[bool] = False
+
     num_key_value_heads: PositiveInt
     head_dim: int = Field(gt=0, le=1024, multiple_of=2)
-    max_position_embeddings: PositiveInt
     rms_norm_eps: float = Field(1e-6, ge=0)
     tie_word_embeddings: bool = False
     rope_parameters: RopeSettings
     hidden_act: Literal["silu"] = "silu"
     rope_interleaved: Literal[False] = False
     is_causal: Literal[True] = True
-
-    @classmethod
-    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Returns a `config.json` with the family's other spellings turned into its fields."""
-        return {cls.aliases.get(key, key): value for key, value in given.items()}
 
     @property
     def rope_head_dim(self) -> int:
@@ -84,7 +142,6 @@ class DecoderConfig(BaseModel):
 
     @property
     def takes_embeddings(self) -> bool:
-        """Whether a position's embedding is all that the model reads of its token."""
         return True
 
     def within(self, max_model_len: int | None) -> Self:

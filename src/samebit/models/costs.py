@@ -37,9 +37,10 @@ class ModelCosts(BaseModel):
         specs = [spec for spec in model.cache_specs if isinstance(spec, AttentionSpec)]
         count = max(1, len(specs))
         return cls(
-            weight_bytes=head.size_bytes + round(sum(m.size_bytes * share for m, share in layers)),
+            weight_bytes=(head.size_bytes if head else 0)
+            + round(sum(m.size_bytes * share for m, share in layers)),
             layer_weights=round(sum(m.outputs * m.inputs * share for m, share in layers)),
-            head_weights=head.outputs * head.inputs,
+            head_weights=head.outputs * head.inputs if head else 0,
             kv_bytes=sum(backend.kv_slot_bytes(s.kv_shape, kv_format) for s in specs) // count,
             attention_products=sum(2 * s.num_heads * s.head_dim for s in specs) // count,
             layers_by_window=Counter(spec.window or context_limit for spec in specs),

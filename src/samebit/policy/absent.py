@@ -7,7 +7,7 @@ def _each(remedy: str, names: str) -> Mapping[str, str]:
     return dict.fromkeys(names.split(), remedy)
 
 
-_POOLING = "samebit serves no embedding, scoring or classification models. Use vLLM for those."
+_POOLING = "samebit gives one vector for a text, or one score for a pair. Use `embed` or `score`."
 _WEIGHTS = "Weights stay loaded and unchanged. Start a new engine, or load a LoRA adapter."
 _PROFILING = "Read /metrics, or measure with `samebit bench`."
 _BEAMS = "There is no beam search. Sample with `n`, and rank the choices by their logprobs."
@@ -33,9 +33,8 @@ ROUTES: Mapping[str, str] = {
         "/v1/chat/completions/batch /v1/batches",
     ),
     **_each(
-        _POOLING,
-        """/v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank
-        /v2/rerank""",
+        "Use /v1/embeddings, /v1/rerank or /v1/score.",
+        "/embeddings /embed /v2/embed /pooling /classify",
     ),
     **_each(
         "samebit reads and writes only text.", "/v1/audio /reset_mm_cache /reset_encoder_cache"
@@ -62,7 +61,7 @@ ROUTES: Mapping[str, str] = {
 
 # Of `LLM` and `AsyncLLM`.
 METHODS: Mapping[str, str] = {
-    **_each(_POOLING, "embed encode classify score reward"),
+    **_each(_POOLING, "encode classify reward"),
     **_each(_BEAMS, "beam_search"),
     **_each(
         _WEIGHTS,
@@ -89,11 +88,7 @@ CLASSES: Mapping[str, str] = {
     **_each("docs/internals/adding-a-model.md shows how to add a family.", "ModelRegistry"),
     **_each("Give `ray_address=` when you make the engine.", "initialize_ray_cluster"),
     **_each(_BEAMS, "BeamSearchParams"),
-    **_each(
-        _POOLING,
-        """PoolingParams PoolingOutput PoolingRequestOutput EmbeddingOutput EmbeddingRequestOutput
-        ClassificationOutput ClassificationRequestOutput ScoringOutput ScoringRequestOutput""",
-    ),
+    **_each(_POOLING, "PoolingOutput ClassificationOutput ClassificationRequestOutput"),
 }
 
 MODULES: Mapping[str, str] = {
@@ -102,7 +97,6 @@ MODULES: Mapping[str, str] = {
     **_each("samebit reads only text.", "multimodal assets"),
     **_each("Use Python's `logging`.", "logger"),
     **_each(_INTERNALS, "model_executor platforms engine.llm_engine"),
-    **_each(_POOLING, "pooling_params"),
 }
 
 COMMANDS: Mapping[str, str] = {

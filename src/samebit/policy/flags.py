@@ -16,7 +16,6 @@ _PLUGINS = "samebit runs no plugins and no code of a model's own."
 _GRAMMARS = "Structured output always uses llguidance, after any reasoning."
 _ADAPTERS = "A batch can mix any number of adapters, each in its stored type."
 _DRAFTS = "samebit tunes drafts by itself, and they never change an answer."
-_GENERATES = "samebit only generates text."
 
 ENGINE: Decisions = {
     **refused(
@@ -124,12 +123,7 @@ ENGINE: Decisions = {
         "--quantization and --kv-cache-dtype apply to every layer.",
         "kv_cache_dtype_skip_layers+ quantization_config",
     ),
-    **refused(
-        _GENERATES,
-        "pooler_config diffusion_config mm_encoder_only!",
-        runner=("auto", "generate"),
-        convert=("auto", "none"),
-    ),
+    **refused("samebit generates, embeds and scores text.", "diffusion_config mm_encoder_only!"),
     **refused(
         _PLUGINS,
         "logits_processors+ io_processor_plugin",
@@ -228,7 +222,6 @@ RETIRED: Decisions = {
         disable_logprobs_during_spec_decoding!""",
     ),
     **ignored(_TEXT_ONLY, "disable_mm_preprocessor_cache!"),
-    **refused(_GENERATES, "override_pooler_config", task=("auto", "generate")),
     **ignored(_PLUGINS, "logits_processor_pattern"),
 }
 
@@ -300,7 +293,7 @@ SERVE: Decisions = {
     **ignored("/docs never needs a network.", "enable_offline_docs!"),
     **ignored("Restart the server to load a new certificate.", "enable_ssl_refresh!"),
     **ignored(_TEXT_ONLY, "mm_tensor_refs_config"),
-    **ignored(_GENERATES, "enable_flash_late_interaction!"),
+    **ignored("A text gets one vector.", "enable_flash_late_interaction!"),
     **refused(_LAUNCH, "headless! headless_client_handshake_address"),
     **refused("samebit serves HTTP on --host and --port.", "uds grpc! grpc_port"),
     **refused(f"{_PLUGINS} Put a proxy in front of it.", "middleware"),

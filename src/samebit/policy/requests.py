@@ -136,3 +136,46 @@ MESSAGE: Decisions = {
     **refused(_TEXT_ONLY, "audio images image image_url input_audio video_url file"),
     **refused("Use `continue_final_message`.", "prefix! partial!"),
 }
+
+_PER_TEXT = "A text gets one vector or one score."
+
+POOLING_PARAMS: Decisions = {
+    **refused(
+        _PER_TEXT,
+        "step_tag_id returned_token_ids late_interaction_params late_chunking_params extra_kwargs",
+        task=("embed", "classify", "score"),
+    ),
+    **ignored("The prefix cache never changes a result.", "skip_reading_prefix_cache"),
+    **ignored(
+        "Outputs always have their token ids, and come whole.", "requires_token_ids output_kind"
+    ),
+    **refused("Use `use_activation`.", "normalize activation"),
+}
+
+_POOLING: Decisions = {
+    **_MEDIA,
+    **ignored("Labels are not stored.", "user"),
+    **ignored("Texts are packed without padding.", "padding"),
+    **refused("Use `use_activation`.", "normalize activation"),
+}
+
+EMBEDDING: Decisions = {
+    **_POOLING,
+    **refused(
+        "Give the text as `input`.",
+        """messages chat_template chat_template_kwargs add_generation_prompt!
+        continue_final_message!""",
+    ),
+    **refused(
+        "Vectors are little-endian float32.",
+        embed_dtype=("float32",),
+        endianness=("native", "little"),
+    ),
+}
+
+SCORE: Decisions = {
+    **_POOLING,
+    **refused("Use `instruction`.", chat_template_kwargs=({},)),
+    **refused("Use `max_tokens_per_doc`, or split the documents.", "max_chunks_per_doc"),
+    **refused("Give each document as a text.", rank_fields=(["text"],)),
+}

@@ -4,9 +4,11 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from typing import NamedTuple, Protocol, TypeAlias
 from weakref import WeakValueDictionary
+
+import numpy as np
 
 from samebit.backends.base import Adapter, Backend, CacheSpec, Forward, Ops, Tensor
 from samebit.models.base import Model
@@ -139,6 +141,8 @@ class Runner:
             for chunk, first_row in zip(chunks, edges, strict=False)
             for row, token, num_logprobs in chunk.logits_requests
         ]
+        if self._head is None:
+            return self._pooled(chunks, edges, non_finite_rows)
         samples = self._forward.sample(self._head, requests, cap=self._logit_cap)
         outputs = zip(requests, samples, strict=True)
         results = []
@@ -158,4 +162,15 @@ class Runner:
             ]
             hidden = self._forward.output([row for row, _ in finite]) if self.keeps_hidden else None
             results.append(ChunkResult(tuple(sample for _, sample in finite), hidden=hidden))
+        return results
+
+    def _pooled(
+        self, chunks: Sequence[Chunk], edges: Sequence[int], non_finite_rows: Sequence[int]
+    ) -> list[ChunkResult]:
+        results = []
+        for chunk, (begin, end) in zip(chunks, pairwise(edges), strict=True):
+            rows = self._forward.output([begin + request.row for request in chunk.logits_requests])
+            is_spoilt = any(begin <= row < end for row in non_finite_rows)
+            is_finite = not is_spoilt and np.isfinite(rows).all()
+            results.append(ChunkResult(hidden=rows) if is_finite else ChunkResult(error=NOT_FINITE))
         return results

@@ -19,6 +19,8 @@ class SchedulerLimits(NamedTuple):
     # that a step hashes and looks up, and the token ids that its sampler inputs list.
     max_step_lookups: int = 2**13
     max_step_listed_ids: int = 2**22
+    # An encoder reads a text in one chunk. One that exceeds a step's tokens gets a step to itself.
+    keeps_prompts_whole: bool = False
 
 
 class StepBudget:
@@ -33,14 +35,26 @@ class StepBudget:
         self.tokens = limits.max_step_tokens
         self._time = limits.max_step_tokens / 2 if streaming else math.inf
         self._token_time = limits.token_time
+        self._limits = limits
         self._reserved = 0  # tokens set aside so that `expected_ids` run in one chunk
 
     @property
     def is_open(self) -> bool:
         return self.tokens > self._reserved and self._time > 0
 
+    def fits(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence can start in this step."""
+        can_cut, is_first = (
+            not self._limits.keeps_prompts_whole,
+            self.tokens == self._limits.max_step_tokens,
+        )
+        return can_cut or is_first or sequence.num_tokens <= self.tokens
+
     def take(self, sequence: Sequence) -> int:
         """Charges the sequence's next chunk to the budget. Returns the position where it ends."""
+        if self._limits.keeps_prompts_whole:
+            self.tokens -= sequence.num_tokens
+            return sequence.num_tokens
         count = min(
             sequence.num_tokens - sequence.num_computed_tokens, max(1, self.tokens - self._reserved)
         )

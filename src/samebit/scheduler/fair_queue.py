@@ -24,10 +24,18 @@ class FairQueue(Generic[Choice]):
 
     The scheduler is first come, first served. With this queue in front, a new request finds at most
     `MAX_QUEUED` of each other caller's sequences ahead of it, and no caller has more than half of
-    the running slots. A choice gets its `Sequence` only when it is released.
+    the running slots. Texts to pool are over in a step, so they go on until they fill one.
+    A choice gets its `Sequence` only when it is released.
     """
 
-    def __init__(self, scheduler: Scheduler, create_sequence: Callable[[Choice], Sequence]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        create_sequence: Callable[[Choice], Sequence],
+        *,
+        pools: bool = False,
+    ) -> None:
+        self._pools = pools
         self._scheduler = scheduler
         self._create_sequence = create_sequence
         self._max_per_caller = -(-scheduler.limits.max_sequences // 2)
@@ -59,9 +67,14 @@ class FairQueue(Generic[Choice]):
     def _release(self, group: _Group[Choice]) -> None:
         running = [key for key in group.released if key in self._scheduler.running]
         waiting = [key for key in group.released if key in self._scheduler.waiting]
-        while group.held and len(waiting) < min(MAX_QUEUED, self._max_per_caller - len(running)):
+        rows = sum(self._scheduler.waiting[key].num_tokens for key in waiting)
+        while group.held and len(waiting) + len(running) < self._max_per_caller:
+            has_spare_rows = self._pools and rows < self._scheduler.limits.max_step_tokens
+            if len(waiting) >= MAX_QUEUED and not has_spare_rows:
+                break
             if (choice := group.held.popleft()) in self._held:
                 self._held.remove(choice)
                 self._scheduler.add(sequence := self._create_sequence(choice))
                 waiting.append(sequence.id)
+                rows += sequence.num_tokens
         group.released = running + waiting

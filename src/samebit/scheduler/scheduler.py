@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import NamedTuple, TypeAlias
 
-from samebit.sampling import SamplerInput, SamplerOutput
+import numpy as np
+from numpy.typing import NDArray
+
+from samebit.sampling import SamplerOutput
 from samebit.scheduler.block_tables import BlockTables
 from samebit.scheduler.budget import SchedulerLimits, StepBudget
 from samebit.scheduler.sequence import Finish, Sequence
@@ -43,6 +46,7 @@ class Progress(NamedTuple):
     samples: tuple[SamplerOutput, ...] = ()
     finish: Finish | None = None
     error: str | None = None
+    pooled: NDArray[np.float32] | None = None
 
 
 class Scheduler:
@@ -132,7 +136,7 @@ class Scheduler:
         lookups, listed = 0, sum(sequence.num_listed_ids for sequence in running)
         fair_share = limits.max_step_listed_ids // limits.max_sequences
         for sequence in islice(self.waiting.values(), limits.max_sequences - len(running)):
-            if not budget.is_open or lookups >= limits.max_step_lookups:
+            if not (budget.is_open and budget.fits(sequence)) or lookups >= limits.max_step_lookups:
                 break
             lists_too_many = (
                 listed >= limits.max_step_listed_ids and sequence.num_listed_ids > fair_share
@@ -190,9 +194,7 @@ class Scheduler:
             self._requeue(sequence, result.failed_restores)
         if result.failed_restores or result.error:
             return Progress(sequence, error=result.error)
-        scores = sum(
-            not isinstance(request.token, SamplerInput) for request in chunk.logits_requests
-        )
+        scores = sum(isinstance(request.token, int) for request in chunk.logits_requests)
         sequence.scored += scores
         known_end = chunk.input.end - chunk.drafts
         drafts = chunk.input.token_ids[known_end - chunk.input.start :]
@@ -202,7 +204,9 @@ class Scheduler:
         is_full = len(sequence.output_ids) == sequence.max_tokens
         if not finish and is_full and sequence.num_computed_tokens >= sequence.prompt.end:
             finish = Finish("length")
-        return Progress(sequence, result.samples[:scores], samples, finish)
+        is_pooled = finish and sequence.pooled_position is not None
+        pooled = result.hidden[0] if is_pooled and result.hidden is not None else None
+        return Progress(sequence, result.samples[:scores], samples, finish, pooled=pooled)
 
     def _count(
         self,

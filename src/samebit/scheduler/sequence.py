@@ -43,6 +43,7 @@ class Sequence:
     num_prompt_logprobs: int | None = None  # logprobs of the prompt
     expected_ids: tuple[int, ...] = ()  # a recorded output to verify, which serves as the drafts
     priority: int = 0  # lower runs sooner
+    pooled_position: int | None = None  # if set, this position's output is the whole result
 
     output_ids: list[int] = field(default_factory=list)
     num_computed_tokens: int = 0
@@ -60,6 +61,8 @@ class Sequence:
     @property
     def first_logits_position(self) -> int:
         """The first position whose logits are still needed. A cache hit must end before it."""
+        if self.pooled_position is not None:
+            return self.pooled_position
         if self.num_prompt_logprobs is not None and self.scored < self.prompt.end - 1:
             return self.scored
         return self.num_tokens - 1
@@ -113,6 +116,9 @@ class Sequence:
         Its logits requests score prompt tokens first, and then sample.
         """
         start, ids = self.num_computed_tokens, self.prompt.token_ids
+        if (position := self.pooled_position) is not None:
+            pooled = (LogitsRequest(position - start, None, None),) * (start <= position < end)
+            return Chunk(self.id, self.input(start, end), (), pooled, 0, self.restores)
         unscored = range(self.first_logits_position, min(end, len(ids) - 1))
         requests = [
             LogitsRequest(p - start, ids[p + 1], self.num_prompt_logprobs) for p in unscored

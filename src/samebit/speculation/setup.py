@@ -14,7 +14,7 @@ from samebit.loading.model_config import validated, without_inert_keys
 from samebit.loading.model_loader import open_model
 from samebit.loading.sources import Source, find_model, ordinary_tokens, settings_of
 from samebit.loading.weights import WeightLoader
-from samebit.models.config import DecoderConfig
+from samebit.models.config import ModelConfig
 from samebit.models.mlp_speculator import MlpSpeculator, MlpSpeculatorConfig
 from samebit.runner.caches import cache_bytes
 from samebit.runner.runner import Runner
@@ -35,7 +35,7 @@ _RECURRENT_SEQUENCES = 4  # how many a recurrent draft model can fully draft for
 class TargetModel(NamedTuple):
     """What a drafter needs to know about the model that it drafts for."""
 
-    config: DecoderConfig
+    config: ModelConfig
     tokenizer: Source
     weight_bytes: int  # that one token reads
     backend: Backend

@@ -115,6 +115,7 @@ class CpuForward:
             (
                 chunk.input.start,
                 chunk.input.token_ids,
+                chunk.input.second_text,
                 chunk.blocks,
                 chunk.window,
                 chunk.states,

@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from samebit.backends.base import (
+    Activation,
     AttentionSpec,
     CacheLayer,
     Collective,
@@ -15,8 +16,10 @@ from samebit.backends.base import (
     Floats,
     KeyBias,
     Linear,
+    LookUp,
     Matrix,
     Norm,
+    Reduction,
     Rotary,
     Routing,
 )
@@ -59,8 +62,13 @@ class Recorder:
         self._ops.append(_Op(_native.Program.linear, (x, weights, biases, outputs), (*outputs,)))
         return outputs
 
-    def norm(self, kind: Norm, x: Value, weight: Floats, epsilon: float) -> Value:
-        return self._record(x.width, _native.Program.norm, kind, x, weight, epsilon)
+    def norm(
+        self, kind: Norm, x: Value, weight: Floats, epsilon: float, bias: Floats | None = None
+    ) -> Value:
+        return self._record(x.width, _native.Program.norm, kind, x, weight, epsilon, bias)
+
+    def activate(self, kind: Activation, x: Value) -> Value:
+        return self._record(x.width, _native.Program.activate, kind, x)
 
     def elementwise(self, kind: Elementwise, a: Value, b: Value) -> Value:
         return self._record(b.width, _native.Program.elementwise, kind, a, b)
@@ -118,12 +126,32 @@ class Recorder:
     def combine(self, x: Value, routes: Value) -> Value:
         return self._record(x.width // (routes.width // 2), _native.Program.combine, x, routes)
 
+    def look_up(self, table: Floats, by: LookUp, padding_id: int | None = None) -> Value:
+        arguments = (table, _native.LookUp[by], padding_id)
+        return self._record(table.shape[1], _native.Program.look_up, *arguments)
+
+    def encoder_attention(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        head_dim: int,
+        distance_bias: Floats | None = None,
+    ) -> Value:
+        bias = None if distance_bias is None else distance_bias.reshape(-1)
+        arguments = (queries, keys, values, head_dim, bias)
+        return self._record(queries.width, _native.Program.encoder_attention, *arguments)
+
+    def pool(self, kind: Reduction, x: Value) -> Value:
+        return self._record(x.width, _native.Program.pool, kind, x)
+
     def collective(self, x: Value, collective: Collective) -> Value:
         return self._record(collective.width, _native.Program.collective, x, collective.function)
 
     def narrow_after_caches(self, result: Value) -> None:
         """Drops unrequested rows after the last op in which one row depends on another."""
-        mixing = (_native.Program.attention, _native.Program.gated_delta)
+        program = _native.Program
+        mixing = (program.attention, program.gated_delta, program.encoder_attention, program.pool)
         cut = 1 + max(index for index, op in enumerate(self._ops) if op.method in mixing)
         made = {value for op in self._ops[:cut] for value in op.outputs}
         read = [value for op in self._ops[cut:] for value in _values_in(op.arguments)]

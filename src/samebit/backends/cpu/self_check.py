@@ -143,6 +143,19 @@ def _gated_delta(ops: Any) -> object:
     return ops.gated_delta(mixed, *gates, *weights, 1, 19)
 
 
+def _encoder_rows(ops: Any) -> object:
+    x = numbers(3, 150, scale=8)
+    normed = ops.norm("layer_norm", x, numbers(150), 1e-12, numbers(150, scale=2))
+    pooled = [ops.pool(kind, x) for kind in ("mean", "max")]
+    return np.vstack([normed, ops.activate("gelu", x), ops.activate("tanh", x), *pooled])
+
+
+def _encoder_attention(ops: Any) -> object:
+    short, long = numbers(3, 20, 1, 72, scale=4), numbers(3, 135, 2, 6, scale=4)
+    results = (ops.encoder_attention(*short), ops.encoder_attention(*long, numbers(2, 31)))
+    return np.hstack([result.reshape(-1) for result in results])
+
+
 def _adapted(ops: Any) -> object:
     return ops.linear_adapted(
         numbers(3, 137), numbers(35, 137), numbers(5, 137), numbers(35, 5), 0.3
@@ -219,6 +232,8 @@ CASES = (
     Case("attention with sinks, and rope on a part", "a2551d42f429b896", _sinks),
     Case("experts", "bd7fcf4a51da49a3", _mixture),
     Case("gated delta", "db27495088f5d74d", _gated_delta),
+    Case("layer_norm, gelu, tanh and pooling", "67d94d5b9f1e2ad5", _encoder_rows),
+    Case("encoder attention", "0a47c733bc1c51e0", _encoder_attention),
     Case(
         "logprobs under a cap",
         "8566a3cddb804345",

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from samebit.backends.base import (
+    Activation,
     AttentionSpec,
     CacheLayer,
     Collective,
@@ -71,7 +72,11 @@ class Program:
         operand = self._record(lambda _, x: linear.operand(x), x)
         return [self._product(operand, layer) for layer in layers]
 
-    def norm(self, kind: Norm, x: int, weight: Floats, epsilon: float) -> int:
+    def norm(
+        self, kind: Norm, x: int, weight: Floats, epsilon: float, bias: Floats | None = None
+    ) -> int:
+        if bias is not None:
+            raise lacking("norm with a bias")
         kernel, gain = _kernel(kind), self._to_device(weight)
         return self._record(lambda _, x: kernel(x, gain, float(epsilon)), x)
 
@@ -125,6 +130,14 @@ class Program:
 
     def columns(self, *_: object) -> NoReturn:
         raise lacking("columns")
+
+    def activate(self, kind: Activation, x: int) -> NoReturn:
+        raise lacking(kind)
+
+    def look_up(self, *_: object) -> NoReturn:
+        raise lacking("look_up, for an encoder")
+
+    encoder_attention = pool = look_up
 
     def gated_delta(self, *_: object) -> NoReturn:
         raise lacking("gated_delta")

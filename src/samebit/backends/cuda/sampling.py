@@ -26,9 +26,7 @@ def sample(logits: torch.Tensor, requests: Sequence[LogitsRequest]) -> list[Samp
         return torch.from_numpy(np.array(values, dtype)).to(logits.device)
 
     draws = {row: q.token for row, q in enumerate(requests) if isinstance(q.token, SamplerInput)}
-    given = [
-        0 if isinstance(request.token, SamplerInput) else request.token for request in requests
-    ]
+    given = [request.token if isinstance(request.token, int) else 0 for request in requests]
     _require_ids(given, size)
     integers, floats, masks = _settings(draws, rows, size)
     integers, tokens, failed = (

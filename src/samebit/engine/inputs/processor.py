@@ -56,6 +56,7 @@ class Request:
     expected_ids: Sequence[tuple[int, ...]] = ()
     # For resuming another engine's request: the unfinished choices, by number.
     resumed: Mapping[int, ResumeState] | None = None
+    pooled_position: int | None = None  # for a pooling model, the position of the result
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:
@@ -89,6 +90,7 @@ class InputProcessor:
         If the engine has a seed and the request has none, its seed derives from `seed_source`, or
         else from the prompt.
         """
+        self.model.require_generation()
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"Expected SamplingParams, not {brief(params)}.")
         model, params = self.model, dataclasses.replace(params)
@@ -122,7 +124,7 @@ class InputProcessor:
             error_at_limit=error_at_limit,
             stop_ids=stop_ids,
             bad_words=bad_words,
-            priority=self._priority(priority),
+            priority=self.checked_priority(priority),
             constraints=compile_constraints(
                 model, parsed.real_ids, params, constraints or Constraints(), parsed.cache_salt
             ),
@@ -158,7 +160,7 @@ class InputProcessor:
             "prompt",
         )
 
-    def _priority(self, priority: int) -> int:
+    def checked_priority(self, priority: int) -> int:
         if not is_integer(priority) or abs(priority) > 2**63:
             message = f"priority must be an integer of 64 bits, not {brief(priority)}."
             raise InvalidRequestError(message, "priority")

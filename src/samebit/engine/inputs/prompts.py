@@ -83,7 +83,7 @@ def read_prompt(
 
     A text of far more than `most` tokens raises `TooManyTokensError`.
     """
-    given, spans = _fields_of(prompt), tuple[EmbeddingSpan, ...]()
+    given, spans = fields_of(prompt), tuple[EmbeddingSpan, ...]()
     text, tokenizer = given.get("prompt"), model.tokenizer
     if isinstance(text, RenderedChat):
         ids, spans = read_chat(model, text, add_special_tokens=add_special_tokens, most=most)
@@ -134,7 +134,7 @@ def read_chat(
     return ids, tuple(spans)
 
 
-def _fields_of(prompt: Prompt) -> Mapping[str, Any]:
+def fields_of(prompt: Prompt) -> Mapping[str, Any]:
     if not isinstance(prompt, Mapping):
         return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     given = _SCREEN.check({k: value for k, value in prompt.items() if value is not None}, _FIELDS)

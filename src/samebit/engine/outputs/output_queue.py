@@ -130,6 +130,7 @@ class AsyncOutputQueue(OutputQueue):
     def _add(self, delta: Delta) -> None:
         if self._on_bytes:
             size = _TOKEN_BYTES * max(1, len(delta.samples)) + len(delta.text)
+            size += 0 if delta.pooled is None else delta.pooled.nbytes
             for sample in (*delta.prompt_samples, *delta.samples):
                 if sample.logprob is not None:
                     size += _SCORE_BYTES + _ALTERNATIVE_BYTES * len(sample.top)

@@ -1,12 +1,15 @@
 """Builds `RequestOutput`s from deltas. It runs on the caller's side, not in the step loop."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from samebit.backends.base import Floats
 from samebit.engine.core import Delta
 from samebit.engine.inputs.processor import Request
 from samebit.engine.model_info import ModelInfo
 from samebit.engine.outputs.logprobs import PackedLogprobs, logprobs_entry
+from samebit.engine.outputs.pooling import PooledOutput
 from samebit.engine.outputs.request_output import CompletionOutput, RequestOutput
 from samebit.sampling import SamplerOutput
 from samebit.sampling_params import RequestOutputKind
@@ -39,6 +42,7 @@ class OutputProcessor:
         self._changed: set[int] = set()
         self._unfinished = request.params.n
         self._cached_tokens: int | None = None
+        self._pooled: Floats | None = None
 
     @property
     def finished(self) -> bool:
@@ -58,7 +62,7 @@ class OutputProcessor:
                 choice.logprobs.append(self._entry(sample))
                 choice.cumulative_logprob += sample.logprob
         if delta.finish:
-            choice.finish = delta.finish
+            choice.finish, self._pooled = delta.finish, delta.pooled
             self._unfinished -= 1
         if delta.samples or delta.finish:
             self._changed.add(delta.choice)
@@ -77,7 +81,8 @@ class OutputProcessor:
         indices = sorted(self._changed) if as_delta else range(params.n)
         outputs = [self._completion(index, clear=as_delta) for index in indices]
         self._changed.clear()
-        return RequestOutput(
+        make = RequestOutput if self._pooled is None else partial(PooledOutput, row=self._pooled)
+        return make(
             request_id=self._request.id,
             prompt=self._request.prompt,
             prompt_token_ids=self._prompt_ids,

@@ -8,12 +8,14 @@ from typing import NamedTuple, TypeAlias
 
 from samebit.backends.base import Backend, Memory
 from samebit.backends.cpu.machine import usable_cores
+from samebit.backends.cpu.selection import open_cpu_backend
 from samebit.engine.args import EngineArgs
 from samebit.engine.core import Engine
 from samebit.engine.inputs.processor import InputProcessor
-from samebit.engine.startup.devices import open_backend
+from samebit.engine.startup.devices import OpenCpu, open_backend
 from samebit.engine.startup.memory import (
     check_context_limit,
+    encoder_plan,
     loading_within_memory,
     pool_layout,
     size,
@@ -32,6 +34,8 @@ from samebit.engine.startup.worker import (
 )
 from samebit.loading.model_config import ModelSettings
 from samebit.loading.sources import find_model
+from samebit.models.config import EncoderConfig
+from samebit.policy.screening import log_once
 from samebit.scheduler.block_tables import BlockTables
 from samebit.scheduler.budget import SchedulerLimits
 from samebit.scheduler.scheduler import Scheduler
@@ -54,7 +58,10 @@ class BuiltEngine(NamedTuple):
 
 @loading_within_memory()
 def build_engine(
-    args: EngineArgs, open_worker: OpenWorker = LocalWorker, sharers: int = 1
+    args: EngineArgs,
+    open_worker: OpenWorker = LocalWorker,
+    sharers: int = 1,
+    open_cpu: OpenCpu = open_cpu_backend,
 ) -> BuiltEngine:
     """Builds an engine from settings that have passed `checked`.
 
@@ -64,11 +71,17 @@ def build_engine(
     speculation = speculative_config(args)
     source = find_model(args.model, args.revision, args.hub)
     with source.watch(), tokenizer_source(args, source).watch():
-        return _build(replace(args, revision=source.commit), speculation, open_worker, sharers)
+        return _build(
+            replace(args, revision=source.commit), speculation, open_worker, sharers, open_cpu
+        )
 
 
 def _build(
-    args: EngineArgs, speculation: SpeculativeConfig | None, open_worker: OpenWorker, sharers: int
+    args: EngineArgs,
+    speculation: SpeculativeConfig | None,
+    open_worker: OpenWorker,
+    sharers: int,
+    open_cpu: OpenCpu,
 ) -> BuiltEngine:
     started = time.monotonic()
     metadata, cores = ModelMetadata(args), usable_cores()
@@ -77,43 +90,59 @@ def _build(
     # A drafter runs in this process while the ranks are idle, so it may use their threads.
     threads = args.threads or cores
     threads = max(threads, min(threads * args.tensor_parallel_size, cores))
-    backend = open_backend(replace(args, threads=threads), config)
+    backend = open_backend(replace(args, threads=threads), config, open_cpu=open_cpu)
     worker = open_worker(args, metadata.settings, backend, backend.memory(sharers))
 
     kv_format, block_size = kv_format_of(args), args.block_size
     max_rows = args.max_num_batched_tokens
     weight_bytes = sum(requirements.weight_bytes for requirements in worker.requirements)
     drafter = None
-    if speculation:
+    if speculation and metadata.settings.pooling:
+        log_once("Speculation changes nothing: this model generates no tokens.")
+    elif speculation:
         tokenizer = tokenizer_source(args, find_model(args.model, args.revision, args.hub))
         read_bytes = weight_bytes - sum(own.unused_bytes for own in worker.requirements)
         target = TargetModel(
             config, tokenizer, read_bytes, backend, kv_format, block_size, max_rows
         )
         drafter = prepare_speculator(speculation, target, args.hub)
-    plan = _plan_memory(args, worker.requirements, drafter, config.context_limit)
+    if is_encoder := isinstance(config, EncoderConfig):
+        plan = encoder_plan(args, worker.requirements[0], metadata.context_limit)
+    else:
+        plan = _plan_memory(args, worker.requirements, drafter, metadata.context_limit)
 
     loaded, runner = worker.load(plan)
     input_processor = metadata.input_processor(loaded, plan.max_model_len, worker.prepare)
     tables = BlockTables(
         plan,
-        caching=args.enable_prefix_caching,
+        caching=args.enable_prefix_caching and not is_encoder,
         message_end_ids=input_processor.model.eos_token_ids,
+    )
+    limits = SchedulerLimits(
+        args.max_num_seqs, max_rows, loaded.costs.token_time, keeps_prompts_whole=is_encoder
     )
     engine = Engine(
         input_processor.model,
-        Scheduler(SchedulerLimits(args.max_num_seqs, max_rows, loaded.costs.token_time), tables),
+        Scheduler(limits, tables),
         runner,
         drafter.finish(plan, config.vocab_size, threads) if drafter else None,
     )
     counts = plan.capacities._replace(window=plan.window_blocks or plan.blocks)
     pool_bytes = sum(sum(map(mul, counts, own.block_bytes)) for own in worker.requirements)
     states = f" and {plan.state_slots} recurrent states" if plan.state_slots else ""
+    pool = (
+        f"{kv_format} KV pool of {plan.blocks * block_size} tokens{states} "
+        f"(up to {size(pool_bytes)}), "
+    )
     summary = (
         f"Loaded {args.model} ({size(weight_bytes)}) in {time.monotonic() - started:.1f} s: "
-        f"{worker.description}, {kv_format} KV pool of {plan.blocks * block_size} tokens{states} "
-        f"(up to {size(pool_bytes)}), fingerprint {input_processor.model.fingerprint}."
+        f"{worker.description}, {pool * (not is_encoder)}"
+        f"fingerprint {input_processor.model.fingerprint}."
     )
+    if pooling := metadata.settings.pooling:
+        summary += (
+            f" It {pooling.task}s up to {plan.max_model_len} tokens, with {pooling.mode} pooling."
+        )
     if drafter:
         summary += f" Drafting up to {drafter.max_draft_tokens} tokens with {drafter.description}."
     return BuiltEngine(input_processor, engine, plan, loaded, summary)

@@ -1,19 +1,26 @@
 """Opens the back end that `--device` names."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
+from typing import TypeAlias
 
 from samebit.backends.base import Backend
 from samebit.backends.cpu.selection import open_cpu_backend
 from samebit.engine.args import EngineArgs
 from samebit.errors import ConfigError
-from samebit.models.config import DecoderConfig
+from samebit.models.config import DecoderConfig, ModelConfig
+
+OpenCpu: TypeAlias = Callable[[int | None], Backend]  # takes a number of threads
 
 _MAX_VALUES = 2**31 - 1  # the GPU's kernels take sizes in 32 bits
 
 
-def open_backend(args: EngineArgs, config: DecoderConfig, rank: int = 0) -> Backend:
+def open_backend(
+    args: EngineArgs, config: ModelConfig, rank: int = 0, open_cpu: OpenCpu = open_cpu_backend
+) -> Backend:
     if args.device == "cpu":
-        return open_cpu_backend(args.threads)
+        return open_cpu(args.threads)
+    assert isinstance(config, DecoderConfig)
     for package in ("torch", "triton"):
         if not find_spec(package):
             raise ConfigError(

@@ -10,7 +10,7 @@ from samebit.backends.base import Memory
 from samebit.backends.cpu import machine
 from samebit.engine.args import EngineArgs
 from samebit.engine.startup.pools import MAX_POOL_TOKENS, PoolLayout
-from samebit.engine.startup.worker import kv_format_of
+from samebit.engine.startup.worker import MemoryRequirements, kv_format_of
 from samebit.errors import ConfigError, brief
 from samebit.step import MemoryPlan, PerKind
 
@@ -68,16 +68,29 @@ def size_pool(
     return plan._replace(max_model_len=tokens)
 
 
+def encoder_plan(args: EngineArgs, own: MemoryRequirements, model_limit: int) -> MemoryPlan:
+    """An encoder has no cache, so its blocks take no memory, and are enough for any step."""
+    _require_room(own.memory, own.weight_bytes, 0)
+    longest = args.max_model_len or model_limit
+    rows = max(args.max_num_batched_tokens, longest)
+    blocks = rows // args.block_size + args.max_num_seqs
+    return MemoryPlan(kv_format_of(args), blocks, args.block_size, rows, longest)
+
+
+def _require_room(memory: Memory, weight_bytes: int, pool_bytes: int) -> None:
+    if memory.available_bytes < weight_bytes + pool_bytes:
+        raise ConfigError(
+            f"The model does not fit: its weights take {size(weight_bytes)}, and "
+            f"{size(memory.available_bytes)} of memory is available. {_MORE_MEMORY}"
+        )
+
+
 def _blocks(
     args: EngineArgs, memory: Memory, weight_bytes: int, layout: PoolLayout
 ) -> tuple[int, str]:
     """Returns the number of blocks, and the name of the setting that would raise it."""
     free = memory.available_bytes - weight_bytes
-    if free < layout.pool_bytes(1):
-        raise ConfigError(
-            f"The model does not fit: its weights take {size(weight_bytes)}, and "
-            f"{size(memory.available_bytes)} of memory is available. {_MORE_MEMORY}"
-        )
+    _require_room(memory, weight_bytes, layout.pool_bytes(1))
     if exact := _exact_size(args, layout):
         blocks, asked_bytes, setting, value = exact
         is_too_many = blocks * args.block_size > MAX_POOL_TOKENS

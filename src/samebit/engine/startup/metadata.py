@@ -15,6 +15,7 @@ from samebit.engine.inputs.adapters import AdapterStore
 from samebit.engine.inputs.processor import InputProcessor
 from samebit.engine.model_info import ModelInfo
 from samebit.engine.startup.revisions import FIRST_DEFAULT_DATE
+from samebit.engine.startup.tasks import fitted_pooling, pair_template, pooling_options
 from samebit.engine.startup.worker import LoadResult, kv_format_of
 from samebit.errors import ConfigError, InvalidRequestError, brief
 from samebit.loading.adapter_data import AdapterData
@@ -25,6 +26,7 @@ from samebit.loading.gguf.source import GgufSource
 from samebit.loading.lora import read_adapter
 from samebit.loading.model_config import in_vocabulary
 from samebit.loading.sources import Source, find_model, find_tokenizer, settings_of
+from samebit.models.config import DecoderConfig
 from samebit.processing.chat.special_tokens import Markers
 from samebit.processing.chat.template import CLOCK, NO_DATE, ChatTemplate
 from samebit.processing.chat.template_files import find_template, find_tool_template
@@ -70,15 +72,23 @@ class ModelMetadata:
 
     def __init__(self, args: EngineArgs) -> None:
         source, self._args = find_model(args.model, args.revision, args.hub), args
-        settings = settings_of(source, args.config_overrides, _generation_options(args))
+        settings = settings_of(
+            source, args.config_overrides, _generation_options(args), pooling_options(args)
+        )
         self.settings = settings._replace(config=settings.config.within(args.max_model_len))
         source = tokenizer_source(args, source)
         origin = source.description.metadata if isinstance(source, GgufSource) else source.folder
         self._tokenizer = Tokenizer(origin)
-        self._template = self._compiled(find_template(origin, args.chat_template))
-        self._tool_template = self._compiled(
-            find_tool_template(origin) if args.chat_template is None else None
-        )
+        template = find_template(origin, args.chat_template)
+        tool_template = find_tool_template(origin) if args.chat_template is None else None
+        self.context_limit = settings.config.context_limit  # the default of --max-model-len
+        if settings.pooling:
+            pooling = fitted_pooling(settings, args, self._tokenizer)
+            self.settings = self.settings._replace(pooling=pooling)
+            template, tool_template = pair_template(settings, args, template), None
+            declared = settings.default_length or self._tokenizer.max_length
+            self.context_limit = min(self.context_limit, declared or self.context_limit)
+        self._template, self._tool_template = map(self._compiled, (template, tool_template))
         self._templates = [t for t in (self._template, self._tool_template) if t]
         eos = self.settings.eos_token_ids | {self._tokenizer.eos_token_id}
         eos |= {self._tokenizer.token_id(x) for t in self._templates for x in t.stop_tokens}
@@ -104,7 +114,9 @@ class ModelMetadata:
             tool_template=self._tool_template,
             markers=None if args.trust_special_tokens else Markers(self._tokenizer, sources),
             grammars=GrammarCompiler(self._tokenizer, config.vocab_size, self._eos_token_ids),
-            reasoning_parser=choose_parser(
+            reasoning_parser=None
+            if self.settings.pooling
+            else choose_parser(
                 args.reasoning_parser, self._template.reasoning_parser if self._template else None
             ),
             processed_logprobs=args.logprobs_mode == "processed_logprobs",
@@ -112,11 +124,12 @@ class ModelMetadata:
             hidden_size=config.hidden_size,
             takes_embeddings=config.takes_embeddings,
             max_model_len=max_model_len,
-            is_limited_by_pool=max_model_len < (args.max_model_len or config.context_limit),
+            is_limited_by_pool=max_model_len < (args.max_model_len or self.context_limit),
             eos_token_ids=self._eos_token_ids,
             suppressed_ids=self.settings.suppressed_ids,
             sampling_defaults=self.settings.sampling_defaults,
             costs=loaded.costs,
+            pooling=self.settings.pooling,
         )
         read = partial(read_adapter, shapes=loaded.linear_shapes, max_rank=args.max_lora_rank)
         adapters = AdapterStore(
@@ -184,11 +197,17 @@ class ModelMetadata:
             "eos_token_ids": sorted(self._eos_token_ids),
             "sampling_defaults": self.settings.sampling_defaults,
         }
-        if (kv_format := kv_format_of(args)) != "float16":
+        if pooling := self.settings.pooling:
+            identity["pooling"] = {
+                name: value
+                for name, value in pooling._asdict().items()
+                if value != pooling._field_defaults.get(name)
+            }
+        if (kv_format := kv_format_of(args)) != "float16" and isinstance(config, DecoderConfig):
             identity["kv_cache"] = kv_format
         if any(options := [template.options for template in self._templates]):
             identity["template_options"] = options
-        if args.logprobs_mode == "processed_logprobs":
+        if args.logprobs_mode == "processed_logprobs" and not pooling:
             identity["logprobs_mode"] = args.logprobs_mode
         if args.trust_special_tokens:
             identity["trust_special_tokens"] = True

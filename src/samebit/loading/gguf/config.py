@@ -10,6 +10,7 @@ from samebit.loading.gguf.keys import MetadataReader
 from samebit.loading.gguf.source import ARCHITECTURES, GgufDescription
 from samebit.loading.gguf.tensors import ROPE_DIVISORS
 from samebit.loading.gguf.vocabulary import TokenType
+from samebit.loading.sentence_transformers import Modules
 from samebit.models.families import FAMILIES
 from samebit.models.rope import replaces_rope_scaling
 
@@ -27,6 +28,7 @@ _NEUTRAL: dict[str, object] = {
     **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"), 1),
     "attention.causal": True,
 }
+_LAST_TOKEN = 3  # a pooling_type
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p"}
 # These have an effect only together with mirostat or xtc_probability.
 _DEPENDENT_SAMPLING = ("mirostat_tau", "mirostat_eta", "xtc_threshold")
@@ -79,6 +81,15 @@ def config_of(model: GgufDescription, overrides: Mapping[str, Any]) -> dict[str,
         for key, value in keys.left().items()
         if value != neutral.get(key) and not (is_replaced and key.startswith("rope.scal"))
     }
+
+
+def modules_of(config: dict[str, Any], overrides: Mapping[str, Any]) -> Modules:
+    """Takes the key out of `config` that marks an embedding model, which pools its last token."""
+    for key in [key for key in config if key.endswith(".pooling_type") and key not in overrides]:
+        if config[key] == _LAST_TOKEN:
+            del config[key]
+            return Modules(modes=("lasttoken",), normalizes=True)
+    return Modules()
 
 
 def generation_of(metadata: Metadata) -> dict[str, Any]:

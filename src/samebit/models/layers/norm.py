@@ -22,3 +22,15 @@ class ZeroCenteredRMSNorm(RMSNorm):
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         return ops.norm("rms_norm", x, self.weight + np.float32(1), self.epsilon)
+
+
+class LayerNorm:
+    """LayerNorm over a whole row, with a bias."""
+
+    def __init__(self, weights: Weights, name: str, size: int, epsilon: float) -> None:
+        self.weight = weights.vector(f"{name}.weight", size)
+        self.bias = weights.vector(f"{name}.bias", size)
+        self.epsilon = epsilon
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.norm("layer_norm", x, self.weight, self.epsilon, self.bias)

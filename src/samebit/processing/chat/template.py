@@ -160,6 +160,10 @@ class ChatTemplate:
         last = last | {"content": [*texts, f"{text}{_END_MARK} "]}
         return _cut_at_mark(self._fill(chat, self.in_form([*earlier, last], chat.tools)))
 
+    def render_as_given(self, chat: Chat) -> str:
+        """Renders messages that are already in the template's form, such as a reranker's pair."""
+        return self._fill(chat, [*chat.messages])
+
     def require_all_shown(self, chat: Chat) -> None:
         """Refuses a chat of which the template would leave out a message, part, call or tool."""
         tracer = Tracer(chat.messages, chat.tools)

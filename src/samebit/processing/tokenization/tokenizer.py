@@ -3,9 +3,10 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -14,10 +15,11 @@ from samebit.loading.bad_downloads import download_hint
 from samebit.loading.files import read_json, read_text
 from samebit.loading.gguf.header import Metadata
 from samebit.processing.tokenization.gguf_tokenizer import rebuild_tokenizer
-from samebit.processing.tokenization.windows import Tokens, tokenize
+from samebit.processing.tokenization.windows import WINDOW, Tokens, tokenize
 
 MAX_TEXT_BYTES = 2**23  # of UTF-8: some two million tokens
 
+_BATCH_TEXTS = 64
 _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 SPECIAL_TOKEN_NAMES = tuple(
     f"{n}_token" for n in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -39,8 +41,19 @@ class TooManyTokensError(Exception):
         self.count = count
 
 
+class PairFrame(NamedTuple):
+    """The special tokens before, between and after the texts of a pair."""
+
+    prefix: list[int]
+    middle: list[int]
+    suffix: list[int]
+    second_type: int | None  # where token type 1 begins, counted from the second text's start
+
+
 class Tokenizer:
     """Converts text to token ids, and ids to their exact bytes. It is thread-safe."""
+
+    max_length: int | None = None  # as its config declares
 
     def __init__(self, origin: Path | Metadata) -> None:
         """Loads the tokenizer from a model folder, or rebuilds it from a GGUF's metadata."""
@@ -70,6 +83,7 @@ class Tokenizer:
                 sample.ids[: text_positions[0]],
                 sample.ids[text_positions[-1] + 1 :],
             )
+        self.frame = (self._prefix_ids, self._suffix_ids)  # the special tokens around a text
         self._bytes: dict[tuple[int, bool], bytes] = {}
 
     def _read(self, folder: Path) -> None:
@@ -89,13 +103,15 @@ class Tokenizer:
 
         settings = read_tokenizer_settings(folder)
         self.special_tokens = special_tokens_in(settings)
+        if type(length := settings.get("model_max_length")) is int and length > 0:
+            self.max_length = length
         try:
             self._add_listed_tokens(settings)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ModelError(
                 f"The tokens in tokenizer_config.json are invalid: {error}."
             ) from error
-        spacing = self._apply_prefix_space(settings)
+        spacing = self._apply_prefix_space(settings) or self._apply_casing(settings)
         added = self._inner.get_added_tokens_decoder()
         listed = [[i, t.content, *(getattr(t, flag) for flag in _FLAGS)] for i, t in added.items()]
         extras = [self.special_tokens, sorted(listed), spacing]
@@ -141,6 +157,37 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self.gather(self.runs(text), add_special_tokens=add_special_tokens)
+
+    def encode_each(
+        self, texts: Sequence[str], most: int | None
+    ) -> Iterator[tuple[list[int], bool]]:
+        """Yields each text's ids without special tokens, and whether they are all of them.
+
+        A long text's may end at any point after `most`. Short texts are tokenized in parallel.
+        """
+        for start in range(0, len(texts), _BATCH_TEXTS):
+            batch = [*map(checked_text, texts[start : start + _BATCH_TEXTS])]
+            short = [text for text in batch if len(text) <= WINDOW]
+            encodings = iter(self._inner.encode_batch_fast(short, add_special_tokens=False))
+            for text in batch:
+                yield (next(encodings).ids, True) if len(text) <= WINDOW else self._head(text, most)
+
+    def _head(self, text: str, most: int | None) -> tuple[list[int], bool]:
+        ids: list[int] = []
+        for run in self.runs(text):
+            if most is not None and len(ids) > most:
+                return ids, False
+            ids += run.ids
+        return ids, True
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        sample = self._inner.encode("a", "a")
+        ids, size = sample.ids, len(self._inner.encode("a", add_special_tokens=False))
+        first = len(self._prefix_ids)
+        second = len(ids) - len(self._suffix_ids) - size
+        typed = sample.type_ids.index(1) - second if 1 in sample.type_ids else None
+        return PairFrame(ids[:first], ids[first + size : second], ids[second + size :], typed)
 
     def runs(self, text: str) -> Iterator[Tokens]:
         """Lazily yields the text's tokens in consecutive runs. Adds no special tokens."""
@@ -238,6 +285,21 @@ class Tokenizer:
         ]
         known = {token.content for token in inner.get_added_tokens_decoder().values()}
         inner.add_special_tokens([text for text in named if text and text not in known])
+
+    def _apply_casing(self, settings: Mapping[str, Any]) -> str | None:
+        """For BERT's tokenizers, transformers takes these from the config. Returns their values."""
+        normalizer = self._inner.normalizer
+        if not isinstance(normalizer, tokenizers.normalizers.BertNormalizer):
+            return None
+        names = {
+            "do_lower_case": "lowercase",
+            "strip_accents": "strip_accents",
+            "tokenize_chinese_chars": "handle_chinese_chars",
+        }
+        for key, name in names.items():
+            if isinstance(value := settings.get(key), bool):
+                setattr(normalizer, name, value)
+        return repr([getattr(normalizer, name) for name in names.values()])
 
     def _apply_prefix_space(self, settings: Mapping[str, Any]) -> str | None:
         """Applies the config's prefix-space setting, and returns the scheme if it changed anything.
