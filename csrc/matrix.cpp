@@ -9,6 +9,9 @@
 namespace samebit {
 namespace {
 
+// How much of a matrix is in memory twice while it is finalized.
+constexpr size_t kMostDoubledBytes = size_t{1} << 25;
+
 constexpr int kWholeRow = 1 << 30;  // a group that no row outgrows
 
 size_t element_bytes(WeightType type) {
@@ -215,8 +218,7 @@ void Matrix::finalize() {
       (packed_.type == WeightType::kBf16 || packed_.type == WeightType::kFp8) &&
       inputs() % kCompressedBlock == 0 && packed_.group >= kSegment;
   size_bytes_ = 0;
-  if (!compressible || !compress())
-    packed_.data = copy_to_arena({packed_.data, panels() * packed_.panel_bytes});
+  if (!compressible || !compress()) move_to_arena();
   const std::span scales(packed_.scales, panels() * kernels_.panel_width * packed_.groups);
   packed_.scales = reinterpret_cast<float*>(copy_to_arena(std::as_bytes(scales)));
   memory_.erase(memory_.begin());
@@ -230,27 +232,44 @@ std::byte* Matrix::copy_to_arena(std::span<const std::byte> bytes) {
   return block;
 }
 
+void Matrix::move_to_arena() {
+  const size_t bytes = panels() * packed_.panel_bytes;
+  std::byte* block = memory_.emplace_back(arena_->take(bytes)).get();
+  for (size_t done = 0; done < bytes; done += kMostDoubledBytes) {
+    const size_t count = std::min(kMostDoubledBytes, bytes - done);
+    std::copy_n(packed_.data + done, count, block + done);
+    Pages::discard(packed_.data + done, count);
+  }
+  size_bytes_ += bytes, packed_.data = block;
+}
+
 bool Matrix::compress() {
   const size_t line_bytes = packed_.panel_bytes / inputs(), segments = ceil_div(inputs(), kSegment);
   const size_t block_bytes = kernels_.compressed_block_bytes(packed_.type);
   const size_t panel_bytes = inputs() / kCompressedBlock * block_bytes;
   const auto compressed = arena_->take(panels() * panel_bytes);
-  std::vector<std::pair<size_t, std::span<const std::byte>>> uncompressed;
-  for (size_t index = 0; index < panels() * segments; ++index) {
-    const size_t panel = index / segments, input = index % segments * kSegment;
-    const int depth = static_cast<int>(std::min<size_t>(kSegment, inputs() - input));
-    const std::byte* from = packed_.data + panel * packed_.panel_bytes + input * line_bytes;
-    std::byte* to = compressed.get() + panel * panel_bytes + input / kCompressedBlock * block_bytes;
-    if (!kernels_.compress_segment(packed_.type, from, depth, to))
-      uncompressed.push_back({index, {from, depth * line_bytes}});
+  const size_t at_once = std::max<size_t>(1, kMostDoubledBytes / packed_.panel_bytes);
+  for (size_t first = 0; first < panels(); first += at_once) {
+    const size_t count = std::min<size_t>(at_once, panels() - first);
+    std::vector<std::pair<size_t, std::span<const std::byte>>> uncompressed;
+    for (size_t index = first * segments; index < (first + count) * segments; ++index) {
+      const size_t panel = index / segments, input = index % segments * kSegment;
+      const int depth = static_cast<int>(std::min<size_t>(kSegment, inputs() - input));
+      const std::byte* from = packed_.data + panel * packed_.panel_bytes + input * line_bytes;
+      std::byte* to =
+          compressed.get() + panel * panel_bytes + input / kCompressedBlock * block_bytes;
+      if (!kernels_.compress_segment(packed_.type, from, depth, to))
+        uncompressed.push_back({index, {from, depth * line_bytes}});
+    }
+    // In trained weights, one segment in several hundred is incompressible. Many would be slow.
+    if (first == 0 && uncompressed.size() > count * segments / 8) {
+      Pages::discard(compressed.get(), panels() * panel_bytes);
+      return false;
+    }
+    uncompressed_.resize(panels() * segments);
+    for (const auto& [index, lines] : uncompressed) uncompressed_[index] = copy_to_arena(lines);
+    Pages::discard(packed_.data + first * packed_.panel_bytes, count * packed_.panel_bytes);
   }
-  // In trained weights, one segment in several hundred is incompressible. Many more would be slow.
-  if (uncompressed.size() > panels() * segments / 8) {
-    Pages::discard(compressed.get(), panels() * panel_bytes);
-    return false;
-  }
-  uncompressed_.resize(panels() * segments);
-  for (const auto& [index, lines] : uncompressed) uncompressed_[index] = copy_to_arena(lines);
   size_bytes_ += panels() * panel_bytes;
   packed_.data = memory_.emplace_back(compressed).get();
   packed_.panel_bytes = panel_bytes;

@@ -55,6 +55,7 @@ class Matrix {
   int count_rows(int first_output, size_t size, size_t row_size) const;
   // Compresses the matrix into the arena, or returns false if too many segments are incompressible.
   // See kernels/compressed.h.
+  void move_to_arena();
   bool compress();
   // Copies bytes into the arena.
   std::byte* copy_to_arena(std::span<const std::byte> bytes);

@@ -58,3 +58,13 @@ def test_with_enough_idle_blocks_it_evicts_before_it_touches_more_memory():
         pool.release([pool.publish(*pool.acquire((), 1), bytes([number]))])
     assert pool.vacant() == [range(2, 10)]
     assert sorted(pool.acquire((), 10)) == list(range(10))
+
+
+def test_a_favored_block_outlives_newer_ones_but_not_forever():
+    pool, survived = BlockPool(2), []
+    pool.release(shared := published(pool, [b"shared"]))
+    pool.favor(shared * 10)
+    for number in range(7):
+        pool.release(published(pool, [bytes([number])]))
+        survived.append(pool.find(b"shared") is not None)
+    assert survived == [True] * 4 + [False] * 3

@@ -51,6 +51,13 @@ def test_the_default_pool_is_sized_to_the_model(context, free_tokens, settings, 
     assert pool.blocks * 16 == tokens
 
 
+@pytest.mark.parametrize("sizes", [PerKind(2**18, 2**22, 0), PerKind(2**18, 0, 2**24)])
+def test_a_long_context_leaves_windows_and_states_a_quarter_of_the_pool(sizes):
+    layout = pool_layout(args := EngineArgs(), sizes, 1024 if sizes.window else None, 2**18)
+    plan = size_pool(args, Memory(8 * GIB, 8 * GIB), weight_bytes=0, layout=layout)
+    assert 0.99 * GIB < plan.window_blocks * sizes.window + plan.state_slots * sizes.state <= GIB
+
+
 def test_a_small_model_gets_a_small_pool(llm):
     assert pool_tokens(llm) == 65536
 

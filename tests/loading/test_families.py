@@ -153,3 +153,26 @@ def test_an_adapter_for_experts_is_refused(tiny_models, tmp_path):
 def test_prompt_embeddings_are_refused_where_layers_read_token_ids(tiny_models):
     with LLM(tiny_models["gemma4_text"]) as llm, pytest.raises(InvalidRequestError, match="id"):
         llm.generate({"prompt_embeds": numbers("E", 3, 72)})
+
+
+def test_an_adapter_may_cover_the_keys_that_a_layer_shares(tmp_path):
+    config = tiny_config("gemma4_text", enable_moe_block=False)
+    model, targets = write_checkpoint(tmp_path / "model", config), ["q_proj", "k_proj"]
+    used = adapter_tensors("a", targets, base=tiny_tensors(config))
+    unshared = tiny_tensors(config | {"num_kv_shared_layers": 0, "use_double_wide_mlp": False})
+    every = adapter_tensors("a", targets, base=unshared) | used
+    assert len(every) > len(used)
+    first, second = (
+        answer_of(model, LoRARequest("a", 1, write_adapter(tmp_path / name, "a", own, targets)))
+        for name, own in {"used": used, "every": every}.items()
+    )
+    assert first == second != answer_of(model)
+
+
+def test_modules_to_skip_are_matched_by_their_stored_names(tmp_path):
+    config = tiny_config("mixtral", hidden_size=128, intermediate_size=256, head_dim=32)
+    own, stored, _ = quantize(config, tiny_tensors(config), "compressed, block")
+    stored = {name.replace("gate_proj", "w1"): tensor for name, tensor in stored.items()}
+    plain = answer_of(write_checkpoint(tmp_path / "plain", own, stored))
+    own["quantization_config"]["ignore"] = ["lm_head", "re:.*gate"]
+    assert answer_of(write_checkpoint(tmp_path / "skips", own, stored)) == plain

@@ -7,6 +7,8 @@ from itertools import pairwise
 
 from samebit.cache.keys import BlockKey
 
+_MAX_CHANCES = 3
+
 
 def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
@@ -36,6 +38,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently released first
         self._block_of: dict[BlockKey, int] = {}
         self._key_of: dict[int, BlockKey] = {}
+        self._chances = Counter[int]()  # how often eviction will yet pass over a block
 
     @property
     def held(self) -> int:
@@ -64,6 +67,11 @@ class BlockPool:
         for block in found:
             self._hold(block)
         return [*found, *(self._hold(self._take_free_block()) for _ in range(fresh))]
+
+    def favor(self, blocks: Iterable[int]) -> None:
+        """Makes eviction pass over each of these published blocks once more."""
+        for block in blocks:
+            self._chances[block] = min(_MAX_CHANCES, self._chances[block] + 1)
 
     def extend_table(self, table: list[int], length: int) -> bool:
         """Grows a block table to at least `length` blocks. Returns False if they do not fit."""
@@ -117,6 +125,7 @@ class BlockPool:
         self._idle.clear()
         self._block_of.clear()
         self._key_of.clear()
+        self._chances.clear()
 
     def vacant(self) -> list[range]:
         """Returns the ranges of empty and untouched blocks, whose memory may be discarded."""
@@ -144,7 +153,10 @@ class BlockPool:
         if self._touched < self.capacity and len(self._idle) < self._max_idle:
             self._touched += 1
             return self._touched - 1
-        block, _ = self._idle.popitem(last=False)
+        while self._chances[block := next(iter(self._idle))]:
+            self._chances[block] -= 1
+            self._idle.move_to_end(block)
+        del self._idle[block]
         key = self._key_of.pop(block)
         del self._block_of[key]
         if self._on_evict:

@@ -38,6 +38,8 @@ class TieredCache:
         # The pages are held first, or the evictions that make room for them could take them.
         pages = self.swap.pages.acquire(self.swap.pages.lookup(missing), 0)
         present = [block for block in found if block is not None]
+        if self.kind is not CacheKind.FULL:  # these pools are small, and most of it is never read
+            self.pool.favor(present)
         new = self.pool.acquire(present, len(missing) + fresh)[len(present) :]
         restores = [Transfer(*pair, self.kind) for pair in zip(new, pages, strict=False)]
         unused = iter(new)

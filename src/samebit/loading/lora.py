@@ -107,6 +107,10 @@ def _read_adapter(
             loader.matrix(f"base_model.model.{module}.lora_A.weight", rank, inputs)
             loader.matrix(f"base_model.model.{module}.lora_B.weight", outputs, rank)
             updates[module] = LoraUpdate(matrices.made[-2], matrices.made[-1], scales[module])
+        if module.endswith(".q_proj"):  # a layer that shares a KV cache never uses its own
+            stem = module.removesuffix("q_proj")
+            unused = (own for own in (f"{stem}k_proj", f"{stem}v_proj") if own not in shapes)
+            loader.skip(*(f"base_model.model.{own}." for own in unused))
     if not updates:
         raise ModelError(f"In {CONFIG_FILE}, target_modules matches no linear layer of the model.")
     loader.refuse_unused_tensors()

@@ -12,6 +12,7 @@ from samebit.step import PerKind
 MAX_POOL_TOKENS = 2**30  # the kernels number slots in 32 bits
 
 _MIN_STATES = 16
+_MIN_SHARE = 3  # windows and states each get at least the full blocks' bytes, divided by this
 # The length of a sequence, for deciding how many a pool should serve. Recurrent states make short
 # sequences costly, so such a model's pool is planned for longer ones.
 _SEQUENCE_TOKENS, _RECURRENT_SEQUENCE_TOKENS = 256, 2048
@@ -21,9 +22,9 @@ _SEQUENCE_TOKENS, _RECURRENT_SEQUENCE_TOKENS = 256, 2048
 class PoolLayout:
     """Derives the size of each kind's pool from one number: the blocks for full attention.
 
-    One whole context comes first, and needs only a window and a few states. The blocks beyond it
-    serve more sequences, which may be short, so they come with as many windowed blocks and with
-    states.
+    One whole context needs only a window and a few states. The blocks beyond it serve more
+    sequences, which may be short, so they come with as many windowed blocks and with states. A
+    long context may leave no such blocks, so these kinds also have a share of its memory.
     """
 
     sizes: PerKind  # of a block, in bytes
@@ -54,13 +55,16 @@ class PoolLayout:
 
     def capacities(self, blocks: int) -> PerKind:
         surplus, window_blocks, states = max(0, blocks - self.context_blocks), 0, 0
+        share = blocks * self.block_bytes.full // _MIN_SHARE
         if self.frees_windows:
             kept = self._span + blocks_for(KEPT_TOKENS, self.block_size)
-            window_blocks = min(blocks, kept + surplus)
+            window_blocks = min(blocks, max(kept + surplus, share // self.sizes.window))
         if self.sizes.state:
             sequences = surplus // self.sequence_blocks
             most = SLOTS_PER_SEQUENCE * self.max_sequences + MIN_SNAPSHOTS
-            states = min(most, _MIN_STATES + SLOTS_PER_SEQUENCE * sequences)
+            states = min(
+                most, max(_MIN_STATES + SLOTS_PER_SEQUENCE * sequences, share // self.sizes.state)
+            )
         return PerKind(blocks, window_blocks, states)
 
     def pool_bytes(self, blocks: int) -> int:

@@ -60,7 +60,7 @@ class Fp8Layout(NamedTuple):
 def fp8_matrix(plan: LoadPlan, layout: Fp8Layout, module: str, outputs: int, inputs: int) -> Matrix:
     weight = plan.find(f"{module}.weight", (outputs, inputs), [FP8])
     scale = plan.find(f"{module}.{layout.scale_name}", None, WEIGHT_TYPES)
-    if layout.skips(module):
+    if layout.skips(weight.spelling.removesuffix(".weight")):
         raise ModelError(f"{weight.name} is FP8, but quantization_config says to skip it.")
     block = next((b for b in layout.blocks if b.fits(scale.shape, outputs, inputs)), None)
     if block is None:
