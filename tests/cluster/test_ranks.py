@@ -100,7 +100,7 @@ def test_three_kv_heads_on_two_ranks_that_each_hold_their_share(reused_ranks):
         (split,) = llm.generate("The tide", PARAMS)
         small, large = internals(llm).runner.requirements
     assert (answer(split), split.system_fingerprint) == (answer(whole), whole.system_fingerprint)
-    assert large.block_bytes == 2 * small.block_bytes
+    assert large.block_bytes.full == 2 * small.block_bytes.full
     assert 0.45 < small.weight_bytes / large.weight_bytes / 2 < 0.5
 
 
