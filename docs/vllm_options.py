@@ -69,6 +69,8 @@ def render() -> str:
         _decisions("Keys of `--speculative-config`", flags.SPECULATIVE_CONFIG),
         _decisions("Environment variables", environment.ENVIRONMENT),
         _decisions("Request fields", fields),
+        _decisions("Other fields of `/v1/responses`", requests.RESPONSES),
+        _decisions("Other fields of `/v1/messages`", requests.MESSAGES),
         _decisions("Keys of a message", requests.MESSAGE),
         _decisions("Keys of `structured_outputs`", requests.STRUCTURED_OUTPUTS),
         _decisions("Arguments of `SamplingParams`", requests.SAMPLING_PARAMS),

@@ -21,6 +21,9 @@ class ModelError(SamebitError, ValueError):
 class InvalidRequestError(SamebitError, ValueError):
     """A request was refused before any work was done. `param` names the field at fault."""
 
+    # Set if the prompt is too long: its tokens, or as many as were counted, and the most that fit.
+    overflow: tuple[int, int] | None = None
+
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param

@@ -1,12 +1,13 @@
 """Runs the engine on its own thread. `LLM`, `AsyncLLM` and the server all use it."""
 
+import asyncio
 import logging
 import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from functools import partial
 
 from samebit.engine.args import EngineArgs
@@ -77,20 +78,26 @@ class BackgroundEngine:
                     yield item
 
     async def batches(
-        self, requests: Sequence[Request], on_bytes: Callable[[int], None] | None = None
+        self,
+        requests: Sequence[Request],
+        on_bytes: Callable[[int], None] | None = None,
+        idle_seconds: float | None = None,
     ) -> AsyncGenerator[list[tuple[int, RequestOutput]]]:
         """Like `stream`, but yields all the outputs that are ready as one list.
 
         `on_bytes` gets the size of each piece of output as it is stored, whether or not the caller
         is reading. It may raise `SamebitError` to end the requests. With it, logprobs are packed.
+        With `idle_seconds`, it yields an empty list after waiting that long for output.
         """
         abort = partial(self.abort, requests)
         with closing(AsyncOutputQueue(self.model, requests, abort, on_bytes)) as output_queue:
             self.submit(output_queue, fair=True)
             while not output_queue.finished:
-                await output_queue.ready.wait()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(idle_seconds):
+                        await output_queue.ready.wait()
                 output_queue.ready.clear()
-                if batch := output_queue.take():
+                if (batch := output_queue.take()) or idle_seconds:
                     yield batch
 
     def submit(self, output_queue: OutputQueue, *, fair: bool) -> None:

@@ -17,9 +17,9 @@ _INTERNALS = "The engine's internals are private. Use `LLM`, or `AsyncLLM` to st
 ROUTES: Mapping[str, str] = {
     **_each(
         "Use /v1/chat/completions.",
-        """/v1/responses /v1/messages /cohere/v2/chat /invocations /v1/decisions /v1/systemone
-        /chat/completions""",
+        "/cohere/v2/chat /invocations /v1/decisions /v1/systemone /chat/completions",
     ),
+    **_each("Use `previous_response_id`, or send the whole history.", "/v1/conversations"),
     **_each(
         "Use /v1/completions.", "/generate /inference/v1/generate /generative_scoring /completions"
     ),
@@ -30,7 +30,7 @@ ROUTES: Mapping[str, str] = {
     ),
     **_each(
         "Send the requests at once, or use `samebit run-batch`.",
-        "/v1/chat/completions/batch /v1/batches",
+        "/v1/chat/completions/batch /v1/batches /v1/messages/batches",
     ),
     **_each(
         _POOLING,

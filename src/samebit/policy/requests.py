@@ -127,6 +127,51 @@ CHAT: Decisions = {
     **refused("Give `return_token_ids`, and send the ids to /detokenize.", "return_prompt_text!"),
 }
 
+# The routes below pass over a field that nobody defines, so each field of a chat is named here.
+_CHAT_ONLY: Decisions = refused(
+    "Use /v1/chat/completions.",
+    """best_of logit_bias allowed_token_ids bad_words min_tokens stop stop_token_ids ignore_eos!
+    include_stop_str_in_output! skip_special_tokens truncate_prompt_tokens truncation_side
+    prompt_logprobs return_tokens_as_token_ids! response_format structured_outputs guided_json
+    guided_regex guided_choice guided_grammar request_id add_generation_prompt
+    continue_final_message! documents reasoning_effort max_completion_tokens logprobs!
+    add_special_tokens! include_reasoning""",
+    n=(1,),
+)
+_TRANSLATED: Decisions = {
+    **_CHAT_ONLY,
+    **ignored("A stream always reports its usage, and is not padded.", "stream_options"),
+}
+
+RESPONSES: Decisions = {
+    **_TRANSLATED,
+    **refused("Use `input` and `max_output_tokens`.", "messages max_tokens"),
+    **refused("Stream the response, or use `samebit run-batch`.", "background! background_options"),
+    **refused("Use `previous_response_id`, or send the whole history.", "conversation"),
+    **refused("No prompts are stored. Use `instructions`.", "prompt"),
+    **refused("Shorten the input yourself.", truncation=("disabled",), context_management=([],)),
+    **ignored("It limits only hosted tools, which are not run.", "max_tool_calls"),
+    **ignored("They choose among a hosted service's options.", "access_programs storage_routing"),
+    **ignored("Labels are not stored.", "client_metadata safety_identifier"),
+    **ignored(_TEXT_ONLY, "image"),
+}
+
+MESSAGES: Decisions = {
+    **_TRANSLATED,
+    **refused("Use `tool_choice.disable_parallel_tool_use`.", "parallel_tool_calls"),
+    **refused("Use /v1/chat/completions.", "top_logprobs"),
+    **refused("Use `output_config.format`.", "output_format"),
+    **refused("Send the whole history, as short as you want it.", "compaction thread resumption"),
+    **ignored("Hosted tools are not run.", "container mcp_servers"),
+    **ignored("Every prefix is cached for as long as there is room.", "cache_control diagnostics"),
+    **ignored("Labels are not stored.", "metadata user_profile_id workspace_id"),
+    **ignored(
+        "They choose among a hosted service's options.",
+        """inference_geo speed billing_policy fallbacks fallback_credit_token
+        server_timeout_minutes""",
+    ),
+}
+
 TOKENIZE: Decisions = {**TEMPLATE, **ignored("The prompt does not show it.", "response_format")}
 STREAM_OPTIONS: Decisions = ignored("Chunks are not padded.", "include_obfuscation")
 

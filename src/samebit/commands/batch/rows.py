@@ -22,6 +22,8 @@ from samebit.entrypoints.server.limits import parse_json
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.openai.reply import Json
 from samebit.entrypoints.server.openai.schemas import Body, ChatBody, CompletionBody
+from samebit.entrypoints.server.protocols import TRANSLATORS
+from samebit.entrypoints.server.translation.translation import Translation
 from samebit.errors import EngineDeadError, InvalidRequestError, SamebitError
 from samebit.version import REVISION
 
@@ -35,7 +37,7 @@ _FAILED = Failure(500, "run-batch failed on this entry. Its log has the cause.")
 class _Request(Body):
     custom_id: str | int
     method: Literal["POST"] = "POST"
-    url: Literal["/v1/chat/completions", "/v1/completions"]
+    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
     body: dict[str, Any]
 
 
@@ -54,6 +56,7 @@ class Row:
         self._row: Json = {"id": identity(entry), "custom_id": None, "response": None}
         self._row |= {"error": None, "samebit": self._own}
         self._body: ChatBody | CompletionBody | None = None
+        self._translation: Translation[Any, Any] | None = None  # if `_body` is one's chat
         self._name = ""  # from which a missing seed derives
         with self._noting_errors():
             self._read(entry)
@@ -61,8 +64,14 @@ class Row:
     async def answer(self) -> Self:
         if self._body is not None:
             with self._noting_errors(), MemoryBudget("replies", sys.maxsize).lease() as lease:
-                reply = await self._api.reply_to(self._body, self._name, size=self._characters)
-                whole, _ = await reply.lazy_whole(lease)
+                api, size = self._api, self._characters
+                if self._translation:
+                    encoder = await self._translation.prepare(api, self._name, size=size)
+                    await encoder.run(lease)
+                    whole = encoder.whole()
+                else:
+                    reply = await api.reply_to(self._body, self._name, size=size)
+                    whole, _ = await reply.lazy_whole(lease)
                 self._row["response"] = _response(200, whole)
         return self
 
@@ -82,11 +91,15 @@ class Row:
         request = _Request.model_validate(given)
         self._own["request"] = {"url": request.url, "body": request.body}
         self._own["custom_id_digest"] = custom_id_digest(self._row["id"], self._row["custom_id"])
-        schema = CompletionBody if request.url == "/v1/completions" else ChatBody
-        body = schema.model_validate(request.body)
-        if body.stream:
+        if translate := TRANSLATORS.get(request.url):
+            self._translation = translate(request.body)
+            own, body = self._translation.body, self._translation.chat
+        else:
+            schema = CompletionBody if request.url == "/v1/completions" else ChatBody
+            own = body = schema.model_validate(request.body)
+        if own.stream:
             raise InvalidRequestError("A batch cannot stream.", "stream")
-        body.return_token_ids = True  # with the seed, they let anyone check the row later
+        own.return_token_ids = True  # with the seed, they let anyone check the row later
         self.size += reply_bytes(body, entry, self._api.engine.model.max_model_len)
         self._body, self._name = body, str(request.custom_id)
 
@@ -116,9 +129,10 @@ class Row:
                 kind, trace = type(error).__name__, traceback.format_tb(error.__traceback__)
                 logger.error("The entry on line %d raised %s:\n%s", line, kind, "".join(trace))
             traceback.clear_frames(error.__traceback__)  # they hold the entry's data, in a cycle
-            body = failure.body()
-            details = body["error"]
-            self._row["response"] = self._own["request"] and _response(failure.status, body)
+            details, request = failure.body()["error"], self._own["request"]
+            self._row["response"] = request and _response(
+                failure.status, failure.body_for(request["url"])
+            )
             self._row["error"] = {
                 "code": details["code"] or details["type"],
                 "message": details["message"],

@@ -1,14 +1,19 @@
 """Reads a record: a request and its response, from a run-batch row or saved by a client."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, StrictInt, StrictStr, ValidationError
 
 from samebit.commands.batch.rows import FORMAT_VERSION
 from samebit.commands.client.streams import Json, whole_reply
+from samebit.commands.verify import translated
 from samebit.commands.verify.sdk import may_be_accumulated, remove_sdk_fields
 from samebit.entrypoints.server.errors import failure_of
 from samebit.entrypoints.server.openai.schemas import ChatBody, CompletionBody
+from samebit.entrypoints.server.protocols import TRANSLATORS
+from samebit.entrypoints.server.translation.translation import Translation
 from samebit.errors import InvalidRequestError, brief
 from samebit.sampling_params import SEED_RANGE
 from samebit.validation import explain
@@ -45,6 +50,8 @@ class Record(NamedTuple):
     is_stream: bool
     may_lack_ids: bool  # a client may have put its chunks together, and kept only the first ids
     unconfirmed: str | None  # the path of a value that a client derived, and that we cannot
+    # Set for the routes that are translated. `body` is then their chat, and `reply` is comparable.
+    translation: Translation[Any, Any] | None = None
 
     @property
     def revision(self) -> int:
@@ -58,6 +65,8 @@ class Record(NamedTuple):
     @property
     def has_reasoning(self) -> bool:
         """Whether a reasoning parser split some choice of the reply."""
+        if self.translation:
+            return translated.has_reasoning(self.reply["choices"][0])
         messages = (choice.get("message") for choice in self.reply["choices"])
         return any(isinstance(message, dict) and message.get("reasoning") for message in messages)
 
@@ -75,14 +84,16 @@ def read_record(given: Json) -> Record:
             "response": {"body": dict(reply)},
         }:
             pass
-        case {"request": dict(body), "response": dict(reply)}:
+        case {"request": dict(body), "response": dict() | list() as reply}:
             pass
-        case {"request": dict(body), "response": list(chunks)}:
-            reply = _joined(chunks)
         case _:
             raise InvalidRequestError(
                 'It is neither a row of run-batch nor an object with "request" and "response".'
             )
+    if route := translated.route_of(reply):
+        return _translated_record(route, body, reply, settings)
+    if isinstance(reply, list):
+        reply = _joined(reply)
     claims, request = _claims_of(reply), _request_of(body)
     if "return_tokens_as_token_ids" not in request.model_fields_set:  # a flag may have set it
         request.return_tokens_as_token_ids = _has_tokens_as_ids(reply)
@@ -91,6 +102,19 @@ def read_record(given: Json) -> Record:
     may_lack_ids = is_saved_chat and may_be_accumulated(reply)
     unconfirmed = remove_sdk_fields(reply)
     return Record(request, reply, claims, settings, is_stream, may_lack_ids, unconfirmed)
+
+
+def _translated_record(
+    route: str, body: Json, response: Json | list[Json], settings: Json
+) -> Record:
+    """Its token ids are optional, since the anthropic SDK drops those of a stream."""
+    reply, unconfirmed = translated.comparable(route, response)
+    claims, is_stream = _claims_of(reply), isinstance(response, list)
+    with _valid_request():
+        translation = TRANSLATORS[route](body | {"return_token_ids": True})
+    lacks_ids = not claims.choices[0].token_ids
+    chat = translation.chat
+    return Record(chat, reply, claims, settings, is_stream, lacks_ids, unconfirmed, translation)
 
 
 def _has_tokens_as_ids(reply: Json) -> bool:
@@ -124,8 +148,14 @@ def _claims_of(reply: Json) -> Claims:
 def _request_of(body: Json) -> ChatBody | CompletionBody:
     """Returns the request as it is replayed: not streamed, and returning token ids."""
     schema = ChatBody if "messages" in body else CompletionBody
-    try:
+    with _valid_request():
         return schema.model_validate(body | {"stream": False, "return_token_ids": True})
+
+
+@contextmanager
+def _valid_request() -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         message = f"Its request is not valid: {failure_of(error).message}"
         raise InvalidRequestError(message) from error

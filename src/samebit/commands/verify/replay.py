@@ -12,6 +12,7 @@ from samebit.commands.client.streams import Json
 from samebit.commands.verify.differences import Path, in_choice, in_envelope, token_at
 from samebit.commands.verify.records import Choice, Record
 from samebit.commands.verify.sdk import as_sent
+from samebit.commands.verify.translated import comparable
 from samebit.engine.inputs.processor import Request
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.openai.reply import Reply
@@ -54,7 +55,8 @@ class Replay:
         if indices != list(range(count)):
             return Outcome("altered", f"Its choices are not the {count} that its request asks for.")
         derived = await self._derive(self._reply)
-        if lacking := self._lacking_ids(derived):
+        lacking = self._lacking_ids(derived)
+        if any(record.claims.choices[index].token_ids for index in lacking):
             derived = await self._derive(await self._api.reply_to(record.body), unclaimed=lacking)
         outcome = self._compare(derived, lacking)
         is_undated = derived.get("chat_template_date") and not record.claims.chat_template_date
@@ -80,7 +82,9 @@ class Replay:
                 seed = request.seed
             ids = [() if choice.index in unclaimed else self._usable(choice) for choice in own]
             reply.amend(index, seed=seed, expected_ids=ids)
-        return await reply.whole()
+        if not (translation := self._record.translation):
+            return await reply.whole()
+        return comparable(translation.route, await translation.encoder_of(reply).as_data())[0]
 
     def _usable(self, choice: Choice) -> tuple[int, ...]:
         return tuple(takewhile(lambda i: 0 <= i < self._model.vocab_size, choice.token_ids or ()))
@@ -174,4 +178,7 @@ class Replay:
     def _filled_its_context(self, choice: Choice) -> bool:
         body = self._record.body
         caps = (body.max_tokens, isinstance(body, ChatBody) and body.max_completion_tokens)
+        if self._record.translation:  # its cap was lowered to the room in its context
+            length = self._record.reply["usage"].get("completion_tokens")
+            return choice.finish_reason == "length" and not (length and length in caps)
         return choice.finish_reason == "length" and not any(caps)

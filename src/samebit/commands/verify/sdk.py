@@ -19,14 +19,14 @@ def remove_sdk_fields(reply: Json) -> str | None:
         if not isinstance(message := choice.get("message"), dict):
             continue
         where, calls = f"choices[{choice['index']}].message", message.get("tool_calls")
-        if not _is_json_of(message.pop("parsed", None), message.get("content")):
+        if not is_json_of(message.pop("parsed", None), message.get("content")):
             unconfirmed.append(f"{where}.parsed")
         for index, call in enumerate(calls if isinstance(calls, list) else ()):
             if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
                 continue
             if call.get("index") == index:
                 del call["index"]
-            if not _is_json_of(function.pop("parsed_arguments", None), function.get("arguments")):
+            if not is_json_of(function.pop("parsed_arguments", None), function.get("arguments")):
                 unconfirmed.append(f"{where}.tool_calls[{index}].function.parsed_arguments")
     return next(iter(unconfirmed), None)
 
@@ -52,7 +52,7 @@ def as_sent(stored: Json, derived: Json) -> Json:
     return sent
 
 
-def _is_json_of(parsed: object, text: Any) -> bool:
+def is_json_of(parsed: object, text: Any) -> bool:
     if parsed is None:
         return True  # it claims nothing
     with suppress(TypeError, ValueError, RecursionError):

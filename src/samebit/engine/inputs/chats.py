@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from samebit.engine.inputs.adapters import LoadedAdapter
 from samebit.engine.model_info import ModelInfo
 from samebit.errors import InvalidRequestError, brief
+from samebit.processing.chat.message_forms import without_later_system
 from samebit.processing.chat.messages import Message, clean_messages, notes_on
 from samebit.processing.chat.template import Chat, ChatTemplate
 from samebit.processing.chat.thinking import (
@@ -43,10 +44,12 @@ def render_chat(
     content_format: str = "auto",
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
+    later_system_as_user: bool = False,
 ) -> RenderedChat:
     """Validates and renders a chat. `tools` come from `clean_tools`.
 
     `decode` takes a `prompt_embeds` part's place and data, and returns its array.
+    `later_system_as_user` is for templates that cannot show a system message after the start.
     """
     if adapter and adapter.chat_conflict:
         raise InvalidRequestError(adapter.chat_conflict, "messages")
@@ -71,10 +74,14 @@ def render_chat(
         return f"{mark}{len(arrays) - 1}{mark}"
 
     cleaned = clean_messages(messages, embed if decode else None)
+    notes = [*map(notes_on, messages)]
+    if later_system_as_user and not template.keeps_later_system:
+        assert not any(notes)
+        cleaned, notes = without_later_system(cleaned), []
     chat = Chat(cleaned, tools, variables, add_generation_prompt, continue_final_message)
     text = checked_text(template.render(chat))
     template.require_all_shown(chat)
-    _require_notes_unread(template, chat, [*map(notes_on, messages)], text)
+    _require_notes_unread(template, chat, notes, text)
     closing = closing_of_reasoning(text, model.reasoning_parser) if skips_reasoning else ""
     pieces = masked = (text + closing).split(mark)  # text, number, text, ...
     if model.markers and (masked_chat := model.markers.masked(chat)) != chat:

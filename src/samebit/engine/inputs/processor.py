@@ -137,7 +137,7 @@ class InputProcessor:
         try:
             prompt = read_prompt(model, given, add_special_tokens=add_special_tokens, most=most)
         except TooManyTokensError as error:
-            raise self._too_long(f"over {error.count}") from None
+            raise self._too_long(error.count, "over ") from None
         if keep == -1:
             keep = max(1, limit - (1 if params.max_tokens is None else params.max_tokens))
             if model.is_limited_by_pool and keep < prompt.input.end:
@@ -148,15 +148,17 @@ class InputProcessor:
                 )
         prompt = prompt.truncated(keep, params.truncation_side) if keep else prompt
         if prompt.input.end + (params.max_tokens != 0) > limit:
-            raise self._too_long(str(prompt.input.end))
+            raise self._too_long(prompt.input.end)
         return prompt
 
-    def _too_long(self, tokens: str) -> InvalidRequestError:
-        return self.model.context_length_error(
-            f"The prompt has {tokens} tokens, and this model's maximum context length is "
+    def _too_long(self, tokens: int, bound: str = "") -> InvalidRequestError:
+        error = self.model.context_length_error(
+            f"The prompt has {bound}{tokens} tokens, and this model's maximum context length is "
             f"{self.model.max_model_len} tokens, output included. Shorten the prompt.",
             "prompt",
         )
+        error.overflow = (tokens, self.model.max_model_len - 1)
+        return error
 
     def _priority(self, priority: int) -> int:
         if not is_integer(priority) or abs(priority) > 2**63:

@@ -12,6 +12,20 @@ from samebit.processing.tokenization.stop_strings import StopStrings
 from samebit.scheduler.sequence import Finish
 
 
+def detokenizer_for(model: ModelInfo, request: Request) -> Detokenizer:
+    """Returns a new detokenizer for the output of one of the request's choices."""
+    # Under a grammar, the text must be exactly what the grammar matched. With end-of-sequence as
+    # its context, the detokenizer neither drops a leading space nor completes a character that the
+    # prompt began.
+    is_exact = request.constraints.layout.holds_all
+    return Detokenizer(
+        model.tokenizer,
+        [min(model.eos_token_ids)] if is_exact else request.real_ids,
+        skip_special_tokens=request.params.skip_special_tokens and not is_exact,
+        markers=request.constraints.markers,
+    )
+
+
 class TextStopChecker:
     """Detokenizes one choice's tokens as they arrive, and detects stop tokens and strings."""
 
@@ -20,16 +34,7 @@ class TextStopChecker:
         self._model = model
         self._request = request
         self._eos_token_ids = model.eos_token_ids - set(params.stop_token_ids or ())
-        # Under a grammar, the text must be exactly what the grammar matched. With end-of-sequence
-        # as its context, the detokenizer neither drops a leading space nor completes a character
-        # that the prompt began.
-        is_exact = constraints.layout.holds_all
-        self._detokenizer = Detokenizer(
-            model.tokenizer,
-            [min(model.eos_token_ids)] if is_exact else request.real_ids,
-            skip_special_tokens=params.skip_special_tokens and not is_exact,
-            markers=constraints.markers,
-        )
+        self._detokenizer = detokenizer_for(model, request)
         self._stops = StopStrings([*constraints.stops.spellings], include_stop=False)
         self._shown_ids: list[int] = []  # all but a stop token that the text leaves out
         self._text = ""

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from samebit.entrypoints.server import openapi
+from samebit.entrypoints.server.anthropic.routes import add_messages_routes
 from samebit.entrypoints.server.budgets import Capacity
 from samebit.entrypoints.server.errors import ServerFullError, failure_of
 from samebit.entrypoints.server.guards import CheckOrigin, RequireKey, cache_salt, route_path
@@ -20,6 +21,7 @@ from samebit.entrypoints.server.metrics import Metrics
 from samebit.entrypoints.server.openai import tokenization
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.openai.model_registry import ModelRegistry
+from samebit.entrypoints.server.openai.responses.routes import add_responses_routes
 from samebit.entrypoints.server.openai.schemas import (
     ChatBody,
     CompletionBody,
@@ -69,7 +71,10 @@ def create_app(api: Api, options: HttpOptions) -> FastAPI:
             allow_credentials=options.allow_credentials,
         )
     app.add_middleware(CheckOrigin, allowed=options.allowed_origins)
-    _add_text_routes(app, api, Capacity(api.engine.args.total_num_seqs + options.max_queued_seqs))
+    capacity = Capacity(api.engine.args.total_num_seqs + options.max_queued_seqs)
+    _add_text_routes(app, api, capacity)
+    add_responses_routes(app, api, capacity, options)
+    add_messages_routes(app, api, capacity)
     _add_server_routes(app, api)
     if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
         _add_adapter_routes(app, api.registry)
@@ -198,4 +203,4 @@ async def _error_response(request: Request, error: Exception) -> Response:
         headers = {"Retry-After": "1"}
     if isinstance(error, _EXPECTED):  # its frames would keep the body alive in a reference cycle
         error.__traceback__ = error.__cause__ = error.__context__ = None
-    return json_response(failure.body(), failure.status, headers)
+    return json_response(failure.body_for(route_path(request.scope)), failure.status, headers)

@@ -8,6 +8,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from samebit.entrypoints.server.encoding import encode
 from samebit.entrypoints.server.errors import Failure
+from samebit.entrypoints.server.guards import route_path
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +85,8 @@ class Connection(H11Protocol):
             if self._is_shutting_down:
                 failure = Failure(503, "The server is shutting down.")
             logger.info("Closing a connection with half a request: %s", failure.message)
-            body, status = encode(failure.body()), HTTPStatus(failure.status)
+            body = encode(failure.body_for(route_path(self.scope)))  # type: ignore[arg-type]
+            status = HTTPStatus(failure.status)
             head = f"HTTP/1.1 {status.value} {status.phrase}\r\nconnection: close\r\n"
             head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
             self.cycle.disconnected = True  # discards anything that the application sends later

@@ -1,4 +1,4 @@
-"""Maps exceptions to HTTP statuses and OpenAI-style error bodies."""
+"""Maps exceptions to HTTP statuses and error bodies, in OpenAI's shape or Anthropic's."""
 
 from typing import Any, NamedTuple
 
@@ -17,9 +17,23 @@ from samebit.validation import explain
 
 NOT_AN_OBJECT = "The body must be a JSON object, sent as application/json."
 
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
 
 class UnknownModelError(InvalidRequestError):
     """The request names a model or adapter that this server does not have (HTTP 404)."""
+
+
+class UnknownResponseError(InvalidRequestError):
+    """The request names a response that is not stored for its API key (HTTP 404)."""
 
 
 class ServerFullError(SamebitError):
@@ -41,12 +55,24 @@ class Failure(NamedTuple):
             "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         }
 
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "api_error"
+        kind = _ANTHROPIC_TYPES.get(self.status, kind)
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def body_for(self, path: str) -> dict[str, Any]:
+        """Returns the body in the protocol of the route at `path`."""
+        return self.anthropic_body() if f"{path}/".startswith("/v1/messages/") else self.body()
+
 
 def failure_of(error: Exception) -> Failure:
     """Returns the response for `error`. An unexpected error's message is not sent to the client."""
     match error:
         case UnknownModelError():
             return Failure(404, str(error), error.param, "model_not_found")
+        case UnknownResponseError():
+            code = "previous_response_not_found" if error.param else "response_not_found"
+            return Failure(404, str(error), error.param, code)
         case PoolTooSmallError():
             return Failure(400, str(error), error.param, "kv_pool_too_small")
         case ContextLengthError():

@@ -31,14 +31,19 @@ class RequireKey:
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        given = hashlib.sha256(key.strip()).digest()
-        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
-        if scheme.lower() == b"bearer" and any(matches):
-            scope[_KEY_DIGEST] = given
-        elif route_path(scope) not in OPEN_PATHS:
-            message = "This server needs a valid API key, as `Authorization: Bearer KEY`."
-            body = Failure(401, message, code="invalid_api_key").body()
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        keys = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        given = [hashlib.sha256(key.strip()).digest() for key in keys]
+        valid = [own for one in given for own in self._digests if hmac.compare_digest(one, own)]
+        if valid:
+            scope[_KEY_DIGEST] = valid[0]
+        elif (path := route_path(scope)) not in OPEN_PATHS:
+            message = (
+                "This server needs a valid API key, as `Authorization: Bearer KEY` or "
+                "`x-api-key: KEY`."
+            )
+            body = Failure(401, message, code="invalid_api_key").body_for(path)
             refusal = json_response(body, 401, {"WWW-Authenticate": "Bearer"})
             return await refusal(scope, receive, send)
         return await self._app(scope, receive, send)
@@ -81,7 +86,8 @@ class CheckOrigin:
             ):
                 message = f"Pages from {brief(origin)} may not call this server."
                 failure = Failure(403, f"{message} Add that origin to --allowed-origins.")
-                return await json_response(failure.body(), 403)(scope, receive, send)
+                refusal = json_response(failure.body_for(route_path(scope)), 403)
+                return await refusal(scope, receive, send)
         return await self._app(scope, receive, send)
 
 

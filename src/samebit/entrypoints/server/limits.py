@@ -61,12 +61,12 @@ def check_repeated_grammar(field: str, characters: int) -> None:
         )
 
 
-def check_whole_reply(logprobs: int) -> None:
+def check_whole_reply(logprobs: int, remedy: str = "Lower max_tokens or n, or stream it.") -> None:
     """Limits the logprobs in a reply that is not streamed."""
     if logprobs > MAX_REPEATED_ITEMS:
         raise InvalidRequestError(
             f"The reply could hold {logprobs} logprobs, and the limit is {MAX_REPEATED_ITEMS}. "
-            "Lower max_tokens or n, or stream it.",
+            f"{remedy}",
             "logprobs",
         )
 

@@ -1,6 +1,6 @@
 """Additions to the OpenAPI document: error responses, examples and streamed replies."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -15,21 +15,36 @@ class Error(BaseModel):
 
 
 class ErrorBody(BaseModel):
-    """The body of every error response."""
+    """The body of an error response from any route but the Messages routes."""
 
     error: Error
+
+
+class AnthropicError(BaseModel):
+    """Anthropic's error object."""
+
+    type: str
+    message: str
+
+
+class AnthropicErrorBody(BaseModel):
+    """The body of an error response from the Messages routes."""
+
+    type: Literal["error"]
+    error: AnthropicError
 
 
 FAILURES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "The request was refused."},
     "5XX": {"model": ErrorBody, "description": "The request failed, or the engine has stopped."},
 }
+ANTHROPIC_FAILURES = {status: x | {"model": AnthropicErrorBody} for status, x in FAILURES.items()}
 
 
 def generation(example: dict[str, Any]) -> dict[str, Any]:
     """Returns the `openapi_extra` of a generation route, with `example` as its request body."""
     reply = {
-        "description": "OpenAI's reply, whole or as server-sent events.",
+        "description": "The reply, whole or as server-sent events.",
         "content": {"text/event-stream": {}},
     }
     return {

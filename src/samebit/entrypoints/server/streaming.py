@@ -1,6 +1,6 @@
 """Sends replies to the client in blocks, as one JSON body or as server-sent events."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from functools import partial
 
@@ -42,21 +42,34 @@ class ResponseWriter:
     ) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         self._thread_pools = thread_pools
-        self._lease = lease  # counts the output that has not been sent
+        self.lease = lease  # counts the output that has not been sent
 
     async def send_reply(self, reply: Reply) -> None:
         """Runs the reply and sends it. An error before the first byte is raised to the caller."""
         if reply.streamed:
-            response = EventSourceResponse(self._event_blocks(reply), ping=0)
-            response.raw_headers = list(_STREAM_HEADERS)
-            await response(self._scope, self._receive, self._send)
+            await self._send_stream(self._chunk_blocks(reply))
         else:
-            await self._send_json(*await reply.lazy_whole(self._lease))
+            await self._send_json(*await reply.lazy_whole(self.lease))
+
+    async def send_events(self, groups: AsyncGenerator[tuple[Iterable[Json], int]]) -> None:
+        """Sends groups of events, each named by its `type`. A group comes with its bytes."""
+
+        async def blocks() -> AsyncIterator[bytes]:
+            async with aclosing(groups):
+                async for events, size in groups:
+                    async for block in self._blocks(_named_events(events), size):
+                        yield block
+
+        await self._send_stream(blocks())
 
     async def send_json(self, body: Json, size: int) -> None:
         """Sends `body`, which holds `size` bytes of memory."""
-        self._lease.add(size)
+        self.lease.add(size)
         await self._send_json(body, size)
+
+    async def send_whole(self, body: Json, repeated: int) -> None:
+        """Sends the output that `lease` holds, with up to `repeated` bytes of its request."""
+        await self._send_json(body, self.lease.held + repeated)
 
     async def _send_json(self, body: Json, size: int) -> None:
         block = await self._next_block(text := pieces(body), size)
@@ -69,24 +82,39 @@ class ResponseWriter:
             block = await self._next_block(text, size)
         await self._send({"type": "http.response.body", "body": block})
 
-    async def _event_blocks(self, reply: Reply) -> AsyncIterator[bytes]:
+    async def _send_stream(self, blocks: AsyncIterator[bytes]) -> None:
+        response = EventSourceResponse(blocks, ping=0)
+        response.raw_headers = list(_STREAM_HEADERS)
+        await response(self._scope, self._receive, self._send)
+
+    async def _chunk_blocks(self, reply: Reply) -> AsyncIterator[bytes]:
         """Yields the stream's bytes. sse-starlette would need each event whole to frame it."""
         error_events: list[Json] = []
         try:
-            async with aclosing(reply.chunks(self._lease)) as groups:
+            async with aclosing(reply.chunks(self.lease)) as groups:
                 async for chunks, size in groups:
-                    text, is_last = _events(chunks), False
-                    while not is_last:
-                        yield (block := await self._next_block(text, size))
-                        is_last = len(block) < _BLOCK_BYTES
+                    async for block in self._blocks(_events(chunks), size):
+                        yield block
         except SamebitError as error:  # the status has been sent, so the error becomes an event
             error_events = [failure_of(error).body()]
         yield "".join([*_events(error_events), "data: [DONE]\n\n"]).encode()
+
+    async def _blocks(self, text: Iterator[str], size: int) -> AsyncIterator[bytes]:
+        while block := await self._next_block(text, size):
+            yield block
+            if len(block) < _BLOCK_BYTES:
+                return
 
     async def _next_block(self, text: Iterator[str], size: int) -> bytes:
         if size <= _INLINE_BYTES:
             return read_block(text, _BLOCK_BYTES)
         return await self._thread_pools.run("reply", size, partial(read_block, text, _BLOCK_BYTES))
+
+
+def _named_events(events: Iterable[Json]) -> Iterator[str]:
+    for event in events:
+        yield f"event: {event['type']}\n"
+        yield from _events([event])
 
 
 def _events(chunks: Iterable[Json]) -> Iterator[str]:

@@ -86,6 +86,37 @@ def in_form(
     return [_shaped(piece, quirks) for message in messages for piece in _split(message, quirks)]
 
 
+def keeps_later_system(render: Render, quirks: Quirks) -> bool:
+    """Whether `render` shows a system message in its place, after the start of a chat."""
+    turns = [("system", "0"), ("user", "1"), ("system", "2"), ("assistant", "3"), ("user", "4")]
+    mark = f"9{secrets.randbits(64):020}"
+    sample = clean_messages([{"role": role, "content": mark + text} for role, text in turns])
+    with suppress(InvalidRequestError):
+        return re.findall(rf"{mark}([1-4])", render(in_form(sample, quirks))) == [*"1234"]
+    return False
+
+
+def without_later_system(messages: Sequence[Message]) -> list[Message]:
+    """Turns each system message after the start into user text, in the same place.
+
+    It joins a user's message or a tool's result next to it. A turn of its own would break templates
+    whose roles alternate, and make others drop the reasoning of the turn under way.
+    """
+    kept = [*itertools.takewhile(lambda message: message["role"] == "system", messages)]
+    follows_reply = False  # the last message is only system text, which a user's message may join
+    for message in messages[len(kept) :]:
+        role = message["role"]
+        is_joined = role == "system" and kept[-1]["role"] in ("user", "tool")
+        if is_joined or (role == "user" and follows_reply):
+            kept[-1]["content"] += message["content"]
+            follows_reply &= is_joined
+        else:
+            follows_reply = role == "system"
+            role = "user" if follows_reply else role
+            kept.append(message | {"role": role, "content": [*message["content"]]})
+    return kept
+
+
 def tools_in_form(tools: Sequence[Message], quirks: Quirks) -> Sequence[Message]:
     if _DESCRIBED_TOOLS in quirks:
         tools = [_with_function(x, description=x["function"].get("description", "")) for x in tools]

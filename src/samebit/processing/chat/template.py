@@ -22,6 +22,7 @@ from samebit.processing.chat.message_forms import (
     find_quirks,
     find_tool_quirks,
     in_form,
+    keeps_later_system,
     render_sample_call,
     tools_in_form,
     with_content_as,
@@ -74,6 +75,7 @@ class ChatTemplate:
         self.quirks = find_tool_quirks(
             lambda tools, messages: self._fill(Chat((), tools), messages), find_quirks(render)
         )
+        self.keeps_later_system = keeps_later_system(render, self.quirks)
         sample, shows_call = render_sample_call(render, self.quirks)
         self.reasoning_parser = implied_reasoning_parser(source)
         self.tool_call_parser = implied_tool_call_parser(source, sample)

@@ -14,6 +14,7 @@ from samebit.entrypoints.server.openai.completions import CompletionReply
 from samebit.entrypoints.server.openai.model_registry import ModelRegistry, parse_lora_modules
 from samebit.entrypoints.server.openai.reply import Reply
 from samebit.entrypoints.server.openai.schemas import ChatBody, CompletionBody
+from samebit.entrypoints.server.openai.tokenization import count_tokens
 from samebit.entrypoints.server.options import ApiOptions
 from samebit.entrypoints.server.thread_pools import Kind, ThreadPools
 from samebit.errors import ConfigError
@@ -71,6 +72,12 @@ class Api:
         kind: Kind = "tools" if isinstance(body, ChatBody) and body.tools else "prompt"
         size += body.prompt_count * (_PROMPT_BYTES + body.listed_ids)
         return await self.thread_pools.run("grammar" if body.has_structure else kind, size, make)
+
+    async def count_tokens(self, body: ChatBody, *, size: int = 0) -> int:
+        """Returns the length of the prompt that `reply_to` would give the model."""
+        adapter = self.registry.find(body.model).adapter
+        work = partial(count_tokens, self.engine.model, body, adapter)
+        return await self.thread_pools.run("prompt", size, work)
 
     def close(self) -> None:
         self.thread_pools.close()

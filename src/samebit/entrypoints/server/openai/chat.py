@@ -1,17 +1,22 @@
 """The /v1/chat/completions route: from its body to engine requests, and back to JSON."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing
 
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.inputs.chats import render_chat
 from samebit.engine.inputs.constraints import Constraints
 from samebit.engine.outputs.request_output import CompletionOutput, Logprob, RequestOutput
+from samebit.engine.outputs.stop_checker import detokenizer_for
+from samebit.entrypoints.server.budgets import Lease
 from samebit.entrypoints.server.encoding import lazy_map
+from samebit.entrypoints.server.openai.chat_events import ChatEvent, EventReader
 from samebit.entrypoints.server.openai.message import MessageBuilder, tool_use
 from samebit.entrypoints.server.openai.model_registry import ModelEntry
 from samebit.entrypoints.server.openai.reply import Json, Reply, up_to_rank
 from samebit.entrypoints.server.openai.schemas import ChatBody
 from samebit.errors import InvalidRequestError
+from samebit.version import REVISION
 
 
 class ChatReply(Reply):
@@ -46,16 +51,41 @@ class ChatReply(Reply):
             engine.model, body.messages, self._decode_embeddings, adapter=served.adapter, **shaping
         )
         self._date = {"chat_template_date": chat.clock_date} if chat.clock_date else {}
-        tools = tool_use(body, shaping["tools"], engine.model, tool_call_parser)
+        tools = tool_use(
+            body, body.callable_tools(shaping["tools"]), engine.model, tool_call_parser
+        )
         self._process_prompts(
             [{"prompt": chat}],
             params,
             add_special_tokens=body.add_special_tokens,
-            cap=cap,
+            cap=None if body.clamps_max_tokens else cap,
             constraints=Constraints(body.output_format(), tools, chat.continued),
         )
         self._body, self._tools = body, tools
         self._messages: dict[int, MessageBuilder] = {}  # of the choices that have begun
+
+    @property
+    def origin(self) -> Json:
+        """The fields that say what made the reply, which every protocol returns."""
+        request = self._requests[0]
+        made_by = {"model": self._entry.name, "system_fingerprint": request.fingerprint}
+        return made_by | {"samebit_revision": REVISION, "seed": request.seed} | self._date
+
+    async def events(
+        self, lease: Lease, idle_seconds: float | None = None
+    ) -> AsyncGenerator[tuple[Iterable[ChatEvent], int]]:
+        """Runs a streamed request with one choice, and yields groups of events with their bytes.
+
+        Read a whole group before asking for the next. After `idle_seconds`, a group is empty.
+        All output stays charged to `lease`, since the caller keeps it.
+        """
+        request, charged = self._requests[0], lease.held
+        message = MessageBuilder(request, self._body, self._tools)
+        reader = EventReader(request, message, detokenizer_for(self._engine.model, request))
+        async with aclosing(self._engine.batches([request], lease.add, idle_seconds)) as batches:
+            async for outputs in batches:
+                size, charged = lease.held - charged, lease.held
+                yield (event for _, output in outputs for event in reader.read(output)), size
 
     def _choice(self, index: int, output: RequestOutput, choice: CompletionOutput) -> Json:
         if (message := self._messages.get(choice.index)) is None:
@@ -63,7 +93,7 @@ class ChatReply(Reply):
             self._messages[choice.index] = message
         logprobs = None
         if choice.logprobs is not None:
-            logprobs = {"content": lazy_map(self._logprob, choice.logprobs)}
+            logprobs = {"content": lazy_map(self.logprob, choice.logprobs)}
         return {
             "index": choice.index,
             "delta" if self.streamed else "message": message.piece(choice),
@@ -75,7 +105,7 @@ class ChatReply(Reply):
     def _prompt_fields(self, output: RequestOutput) -> Json:
         return self._prompt_details(output) | self._date
 
-    def _logprob(self, entry: Mapping[int, Logprob]) -> Json:
+    def logprob(self, entry: Mapping[int, Logprob]) -> Json:
         """The list has the length asked for. The chosen token takes its last place if need be."""
         chosen, *_ = ranked = list(up_to_rank(entry, self._top_count))
         top = sorted(ranked[: self._top_count], key=lambda item: item[1].rank)

@@ -10,7 +10,7 @@ from samebit.entrypoints.server.openai.reply import Json
 from samebit.entrypoints.server.openai.schemas import AllowedToolsChoice, ChatBody, NamedToolChoice
 from samebit.errors import InvalidRequestError, brief
 from samebit.processing.replies.formats import TOOL_FORMATS
-from samebit.processing.replies.parser import CallPiece, ReplyParser
+from samebit.processing.replies.parser import CallPiece, MessagePiece, ReplyParser
 from samebit.processing.replies.selection import forced_call_format
 from samebit.processing.replies.tools import Function, ToolUse, functions_of
 
@@ -75,16 +75,23 @@ class MessageBuilder:
 
     def piece(self, choice: CompletionOutput) -> Json:
         piece: Json = {} if self._parser else {"role": "assistant"}
-        self._parser = self._parser or ReplyParser(
-            self._request.constraints.layout_of(choice.token_ids)
-        )
-        new = self._parser.push(choice.text, last=choice.finished())
+        new = self.parse(choice.text, choice.token_ids, last=choice.finished())
         piece["content"] = new.content or (None if new.calls or new.reasoning else "")
         if new.reasoning and self._shows_reasoning:
             piece |= {"reasoning": new.reasoning, "reasoning_content": new.reasoning}
         if calls := [self._call(choice.index, *call) for call in new.calls.items()]:
             piece["tool_calls"] = calls
         return piece
+
+    def parse(self, text: str, token_ids: Sequence[int], *, last: bool) -> MessagePiece:
+        """Parses more of the reply. In the first call, `token_ids` begins with its first token."""
+        self._parser = self._parser or ReplyParser(self._request.constraints.layout_of(token_ids))
+        return self._parser.push(text, last=last)
+
+    def call_id(self, choice: int, index: int) -> str:
+        assert self._tools
+        request = self._request
+        return self._tools.format.call_id(request.seed, request.prompt_ids, choice, index)
 
     def finish_reason(self, choice: CompletionOutput) -> str | None:
         """Returns the choice's `finish_reason`, which is "length" if a call was cut off."""
@@ -102,10 +109,8 @@ class MessageBuilder:
         call: Json = {"index": index} if self._streamed else {}
         if piece.name is None:
             return call | {"function": {"arguments": piece.arguments}}
-        assert self._tools
-        request = self._request
         return call | {
-            "id": self._tools.format.call_id(request.seed, request.prompt_ids, choice, index),
+            "id": self.call_id(choice, index),
             "type": "function",
             "function": {"name": piece.name, "arguments": piece.arguments},
         }

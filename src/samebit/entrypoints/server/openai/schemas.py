@@ -327,6 +327,12 @@ class ChatBody(GenerationBody, TemplateBody):
     add_special_tokens: bool = False
     include_reasoning: bool = True
 
+    clamps_max_tokens: ClassVar[bool] = False  # to the room in the context, in place of a 400
+
+    def callable_tools(self, shown: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Returns the tools that the reply may call, given those that the template shows."""
+        return shown
+
 
 class TokenizeBody(TemplateBody):
     """The body of /tokenize, with either a prompt or chat messages."""

@@ -12,7 +12,12 @@ from samebit.engine.model_info import ModelInfo
 from samebit.entrypoints.server.encoding import LazyList, lazy_text
 from samebit.entrypoints.server.limits import check_detokenized
 from samebit.entrypoints.server.openai.reply import Json
-from samebit.entrypoints.server.openai.schemas import DetokenizeBody, TemplateBody, TokenizeBody
+from samebit.entrypoints.server.openai.schemas import (
+    ChatBody,
+    DetokenizeBody,
+    TemplateBody,
+    TokenizeBody,
+)
 from samebit.errors import InvalidRequestError
 from samebit.processing.tokenization.detokenizer import Detokenizer
 
@@ -42,6 +47,12 @@ def tokenize(
         "token_strs": names if body.return_token_strs else None,
     }
     return reply, sys.getsizeof(packed)
+
+
+def count_tokens(model: ModelInfo, body: ChatBody, adapter: LoadedAdapter | None) -> int:
+    """Returns the length of a chat's prompt, even if it does not fit the context."""
+    chat = render_chat(model, body.messages, adapter=adapter, **body.template_options())
+    return len(read_chat(model, chat, add_special_tokens=body.add_special_tokens)[0])
 
 
 def tokenizer_info(model: ModelInfo) -> Json:

@@ -1,0 +1,1 @@
+"""What the Responses and Messages routes share, as translations of a chat."""
