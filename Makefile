@@ -5,6 +5,7 @@ MODEL ?= $(SMOL)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - env HF_HUB_OFFLINE=1
 NATIVE := $(shell find csrc -type f)
 EXTRA_TESTS := slow or reference or clients or browser or emulated or examples or packaging or cuda
 SANITIZED_TESTS := tests/backends tests/models tests/runner tests/engine/test_same_bits.py \
@@ -12,8 +13,8 @@ SANITIZED_TESTS := tests/backends tests/models tests/runner tests/engine/test_sa
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: serve chat test test-long test-extras test-cluster test-gpu test-sanitizers test-asan test-tsan \
-  test-lowest fuzz lint format docs wheel bench
+.PHONY: serve chat test test-long test-extras test-cluster test-agents test-gpu test-sanitizers test-asan \
+  test-tsan test-lowest fuzz lint format docs wheel bench
 
 serve: .venv/.samebit
 	$(BIN)/samebit serve $(MODEL) $(ARGS)
@@ -31,13 +32,16 @@ test-long: .venv/.samebit .venv/.group-test
 	  $(MAKE) test ARGS="--hypothesis-profile long --timeout 3600 $(ARGS)"
 
 test-extras: .venv/.samebit .venv/.group-test .venv/.group-extras build/llama.cpp
-	$(PYTEST) --dist loadgroup -m "($(EXTRA_TESTS)) and not cluster" $(ARGS)
+	$(PYTEST) --dist loadgroup -m "($(EXTRA_TESTS)) and not (cluster or isolated)" $(ARGS)
 
 # Ray may look for outside addresses by itself, so it gets a network with no way out.
 test-cluster: .venv/.samebit .venv/.group-test .venv/.group-extras
 	$(BIN)/python -c 'from samebit.loading.hub import ModelSource as M; M("$(SMOL)").fetch_weights()'
-	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
-	  env HF_HUB_OFFLINE=1 $(BIN)/pytest -q -m cluster $(ARGS)
+	$(OFFLINE) $(BIN)/pytest -q -m cluster $(ARGS)
+
+# So do other people's agents. With SAMEBIT_NPM_BIN, they include Codex CLI and Claude Code.
+test-agents: .venv/.samebit .venv/.group-test .venv/.group-extras
+	OMP_NUM_THREADS=1 $(OFFLINE) $(BIN)/pytest -q -m isolated tests/clients $(ARGS)
 
 test-gpu: .venv/.samebit .venv/.group-test .venv/.group-extras
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'

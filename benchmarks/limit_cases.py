@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tests.support.agents import MESSAGES, RESPONSES
 from tests.support.http import CHAT, COMPLETIONS, HELLO
 from tests.support.payloads import npy_payload
 
@@ -307,4 +308,39 @@ def options() -> Iterator[Case]:
     yield Case("a note on each message", "tiny", lambda: chat(noted(16384)), {200}, CHAT)
 
 
-CASES = [*options(), *bodies(), *prompts(), *choices(), *grammars(), *replies()]
+def agents() -> Iterator[Case]:
+    """These routes cannot cut a prompt, so only counting its tokens accepts a long one."""
+    count = f"{MESSAGES}/count_tokens"
+
+    def blocks(n: int, **fields) -> dict:
+        return {"messages": user([{"type": "text", "text": "a", **fields}] * n)}
+
+    def in_namespace(n: int) -> dict:
+        functions = [{"type": "function", "name": f"f{i}"} for i in range(n)]
+        group = {"type": "namespace", "name": "a" * 256, "description": LONG_TEXT}
+        return {"input": "a", "tools": [group | {"tools": functions}]}
+
+    def references() -> dict:
+        found = [{"type": "tool_reference", "tool_name": "f"}] * 60_000
+        tool = {"name": "f", "description": LONG_TEXT, "input_schema": {}, "defer_loading": True}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": found}
+        return {"messages": user([result]), "tools": [tool]}
+
+    unknown = {f"field {i}": 1 for i in range(10**5)}
+    yield from edge("blocks", "tiny", blocks, 2**16, count)
+    yield Case("unknown fields of each block", "tiny", lambda: blocks(60_000, a=1), {200}, count)
+    yield Case("unknown fields of a message", "tiny", lambda: blocks(1) | unknown, {200}, count)
+    yield Case("a long tool loaded many times", "tiny", references, {400}, MESSAGES)
+    yield Case("a long namespace", "tiny", lambda: in_namespace(1024), {400}, RESPONSES)
+    yield Case(
+        "too many tools in a namespace", "tiny", lambda: in_namespace(1025), {400}, RESPONSES
+    )
+    yield Case("too many items", "tiny", lambda: {"input": HELLO * 16385}, {400}, RESPONSES)
+    yield Case(
+        "a response too large to store",
+        *("tiny", lambda: {"input": "a", "max_output_tokens": 1, "metadata": {"a": LONG_TEXT * 3}}),
+        *({200}, RESPONSES),
+    )
+
+
+CASES = [*agents(), *options(), *bodies(), *prompts(), *choices(), *grammars(), *replies()]

@@ -26,6 +26,8 @@ settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cluster") and psutil.net_if_addrs().keys() != {"lo"}:
         pytest.fail("This needs a network with no way out: make test-cluster.", pytrace=False)
+    if item.get_closest_marker("isolated") and psutil.net_if_addrs().keys() != {"lo"}:
+        pytest.fail("This needs a network with no way out: make test-agents.", pytrace=False)
 
 
 @pytest.fixture(scope="session", autouse=True)

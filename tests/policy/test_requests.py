@@ -128,5 +128,5 @@ def test_a_route_that_is_absent_says_what_to_use(server):
     for route, remedy in absent.ROUTES.items():
         response = server.http.post(route, json={})
         assert response.status_code == 404 and remedy in response.json()["error"]["message"]
-    assert "/v1/chat/completions" in server.http.get("/v1/responses/resp_1").text
+    assert "previous_response_id" in server.http.get("/v1/conversations/conv_1").text
     assert "Did you mean '/v1/completions'" in server.http.get("/v1/completion").text

@@ -11,7 +11,8 @@ import schemathesis
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samebit.entrypoints.server.openapi import ErrorBody
+from samebit.entrypoints.server.openapi import AnthropicErrorBody, ErrorBody
+from tests.support.agents import MESSAGES, RESPONSES
 from tests.support.http import CHAT, COMPLETIONS, HELLO
 from tests.support.payloads import npy_payload
 from tests.support.servers import server_thread
@@ -36,13 +37,18 @@ def described(server):
 
 
 def status_of(response):
-    """Returns the status, after checking for an error-free reply or a short OpenAI-style error."""
+    """Returns the status, after checking for an error-free reply or a short, well-formed error."""
     if response.status_code == 200:
-        assert 'data: {"error"' not in response.text or "invalid_request_error" in response.text
+        has_failed = 'data: {"error"' in response.text or "event: error" in response.text
+        assert not has_failed or "invalid_request_error" in response.text
     else:
         assert 400 <= response.status_code < 500, response.text
-        error = ErrorBody.model_validate(json.loads(response.text), strict=True).error
-        assert 0 < len(error.message) < 1000 and error.type == "invalid_request_error"
+        shape, kind = ErrorBody, "invalid_request_error"
+        if MESSAGES in str(response.request.url):
+            shape = AnthropicErrorBody
+            kind = "not_found_error" if response.status_code == 404 else kind
+        error = shape.model_validate(json.loads(response.text), strict=True).error
+        assert 0 < len(error.message) < 1000 and error.type == kind
     return response.status_code
 
 
@@ -93,7 +99,45 @@ HISTORY = [
     {"role": "assistant", "content": None, "tool_calls": [CALL]},
     {"role": "tool", "tool_call_id": "a", "content": "b"},
 ]
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+    {"type": "reasoning", "summary": [], "encrypted_content": "samebit:YQ=="},
+    {"type": "custom_tool_call", "call_id": "a", "name": "f", "namespace": "n", "input": "a"},
+    {"type": "custom_tool_call_output", "call_id": "a", "output": "b"},
+]
+CUSTOM = {"type": "custom", "name": "f", "format": {"type": "text"}}
+RESPONSE = {
+    "input": ITEMS,
+    "tools": [{"type": "namespace", "name": "n", "tools": [CUSTOM]}],
+    "tool_choice": {"type": "custom", "name": "f", "namespace": "n"},
+    "reasoning": {"effort": "low"},
+    "text": {"format": {"type": "text"}},
+    "max_output_tokens": 2,
+    "stream": True,
+}
+THINKING = {"type": "thinking", "thinking": "", "signature": "samebit:YQ=="}
+USE = {"type": "tool_use", "id": "a", "name": "f", "input": {"a": 1}}
+FOUND = [{"type": "tool_reference", "tool_name": "f"}]
+REMOVAL = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "f"}}
+MESSAGE = {
+    "system": [{"type": "text", "text": "a"}],
+    "messages": [
+        {"role": "assistant", "content": [THINKING, USE]},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "a", "content": FOUND}],
+        },
+        {"role": "system", "content": [REMOVAL]},
+    ],
+    "tools": [{"name": "f", "input_schema": {}, "defer_loading": True}],
+    "thinking": {"type": "enabled", "budget_tokens": 1024},
+    "context_management": {"edits": [{"type": "clear_thinking", "keep": "all"}]},
+    "stop_sequences": ["x"],
+    "max_tokens": 2,
+}
 RICH = [
+    (RESPONSES, RESPONSE),
+    (MESSAGES, MESSAGE),
     (CHAT, SAMPLED | {"messages": HISTORY, "tools": TOOLS, "logprobs": True, "top_logprobs": 1}),
     (CHAT, SAMPLED | {"messages": HELLO, "response_format": FORMAT, "stream": True}),
     (COMPLETIONS, SAMPLED | {"prompt": [[5, 6], [7]], "echo": True, "logprobs": 1}),

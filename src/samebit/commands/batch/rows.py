@@ -91,6 +91,7 @@ class Row:
         request = _Request.model_validate(given)
         self._own["request"] = {"url": request.url, "body": request.body}
         self._own["custom_id_digest"] = custom_id_digest(self._row["id"], self._row["custom_id"])
+        body: ChatBody | CompletionBody
         if translate := TRANSLATORS.get(request.url):
             self._translation = translate(request.body)
             own, body = self._translation.body, self._translation.chat

@@ -137,7 +137,7 @@ class Replay:
         return None
 
     def _by_fields(self, request: Request, stored: Json, derived: Json) -> Outcome | None:
-        if "message" in derived:
+        if "message" in derived or self._record.translation:
             stored = as_sent(stored, derived)
         if not (differences := list(in_choice(stored, derived))):
             return None
@@ -169,7 +169,10 @@ class Replay:
         return None
 
     def _may_end_at_a_limit(self, request: Request, choice: Choice, drawn: int) -> bool:
-        return self._filled_its_context(choice) or self._fills_our_context(request, drawn)
+        theirs, ours = self._filled_its_context(choice), self._fills_our_context(request, drawn)
+        if (length := self._counted_length) is None:
+            return theirs or ours
+        return (theirs and length < drawn) or (ours and length > drawn)
 
     def _fills_our_context(self, request: Request, drawn: int) -> bool:
         room = self._model.max_model_len - len(request.prompt_ids)
@@ -179,6 +182,12 @@ class Replay:
         body = self._record.body
         caps = (body.max_tokens, isinstance(body, ChatBody) and body.max_completion_tokens)
         if self._record.translation:  # its cap was lowered to the room in its context
-            length = self._record.reply["usage"].get("completion_tokens")
-            return choice.finish_reason == "length" and not (length and length in caps)
+            return choice.finish_reason == "length" and (self._counted_length or -1) not in caps
         return choice.finish_reason == "length" and not any(caps)
+
+    @property
+    def _counted_length(self) -> int | None:
+        """The output tokens that a translated reply's usage counts, since it may have no ids."""
+        record = self._record
+        count = record.reply["usage"].get("completion_tokens") if record.translation else None
+        return count if isinstance(count, int) else None

@@ -32,7 +32,8 @@ class BlockReader:
 
     def read(self, system: object, messages: list[Json]) -> list[Json]:
         """Returns the chat's messages."""
-        texts = (_text(block, where) for block, where in self._blocks(system, "system"))
+        blocks = self._blocks([] if system == "" else system, "system")
+        texts = (_text(block, where) for block, where in blocks)
         if kept := [*filter(None, map(_without_billing_header, texts))]:
             self._chat.add("system", kept)
         last_user = max((i for i, x in enumerate(messages) if x.get("role") == "user"), default=0)
