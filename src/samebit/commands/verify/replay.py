@@ -12,6 +12,7 @@ from samebit.commands.client.streams import Json
 from samebit.commands.verify.differences import Path, in_choice, in_envelope, token_at
 from samebit.commands.verify.records import Choice, Record
 from samebit.commands.verify.sdk import as_sent
+from samebit.commands.verify.translated import comparable
 from samebit.engine.inputs.processor import Request
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.openai.reply import Reply
@@ -54,7 +55,8 @@ class Replay:
         if indices != list(range(count)):
             return Outcome("altered", f"Its choices are not the {count} that its request asks for.")
         derived = await self._derive(self._reply)
-        if lacking := self._lacking_ids(derived):
+        lacking = self._lacking_ids(derived)
+        if any(record.claims.choices[index].token_ids for index in lacking):
             derived = await self._derive(await self._api.reply_to(record.body), unclaimed=lacking)
         outcome = self._compare(derived, lacking)
         is_undated = derived.get("chat_template_date") and not record.claims.chat_template_date
@@ -80,7 +82,9 @@ class Replay:
                 seed = request.seed
             ids = [() if choice.index in unclaimed else self._usable(choice) for choice in own]
             reply.amend(index, seed=seed, expected_ids=ids)
-        return await reply.whole()
+        if not (translation := self._record.translation):
+            return await reply.whole()
+        return comparable(translation.route, await translation.encoder_of(reply).as_data())[0]
 
     def _usable(self, choice: Choice) -> tuple[int, ...]:
         return tuple(takewhile(lambda i: 0 <= i < self._model.vocab_size, choice.token_ids or ()))
@@ -133,7 +137,7 @@ class Replay:
         return None
 
     def _by_fields(self, request: Request, stored: Json, derived: Json) -> Outcome | None:
-        if "message" in derived:
+        if "message" in derived or self._record.translation:
             stored = as_sent(stored, derived)
         if not (differences := list(in_choice(stored, derived))):
             return None
@@ -165,7 +169,10 @@ class Replay:
         return None
 
     def _may_end_at_a_limit(self, request: Request, choice: Choice, drawn: int) -> bool:
-        return self._filled_its_context(choice) or self._fills_our_context(request, drawn)
+        theirs, ours = self._filled_its_context(choice), self._fills_our_context(request, drawn)
+        if (length := self._counted_length) is None:
+            return theirs or ours
+        return (theirs and length < drawn) or (ours and length > drawn)
 
     def _fills_our_context(self, request: Request, drawn: int) -> bool:
         room = self._model.max_model_len - len(request.prompt_ids)
@@ -174,4 +181,13 @@ class Replay:
     def _filled_its_context(self, choice: Choice) -> bool:
         body = self._record.body
         caps = (body.max_tokens, isinstance(body, ChatBody) and body.max_completion_tokens)
+        if self._record.translation:  # its cap was lowered to the room in its context
+            return choice.finish_reason == "length" and (self._counted_length or -1) not in caps
         return choice.finish_reason == "length" and not any(caps)
+
+    @property
+    def _counted_length(self) -> int | None:
+        """The output tokens that a translated reply's usage counts, since it may have no ids."""
+        record = self._record
+        count = record.reply["usage"].get("completion_tokens") if record.translation else None
+        return count if isinstance(count, int) else None
