@@ -18,6 +18,13 @@ def add_api_flags(parser: ArgumentParser) -> None:
         help="One or more names for the model. Default: MODEL.",
     )
     add(
+        "--extra-model",
+        nargs="+",
+        action="extend",
+        metavar="MODEL",
+        help="More models to serve, each a MODEL or a JSON object of its own settings.",
+    )
+    add(
         "--lora-modules",
         nargs="+",
         action="extend",
@@ -51,6 +58,7 @@ def api_options(flags: Namespace) -> ApiOptions:
     return ApiOptions(
         model_names=flags.served_model_name or (),
         lora_modules=flags.lora_modules or (),
+        extra_models=flags.extra_model or (),
         enable_auto_tool_choice=flags.enable_auto_tool_choice,
         tool_call_parser=flags.tool_call_parser,
         return_tokens_as_token_ids=flags.return_tokens_as_token_ids,

@@ -64,7 +64,7 @@ class Stats:
 
     def ended(self, request: Request) -> None:
         timing = self._timings.pop(request)
-        if self._log_requests:
+        if self._log_requests and request.pooled_position is None:  # a call has thousands
             logger.info(
                 "Request %s: %d prompt tokens (%d cached), %d generated, %s, %.2f s.",
                 brief(str(request.id)),
@@ -78,7 +78,13 @@ class Stats:
     def _record(self, delta: Delta, timing: _Timing, now: float) -> None:
         previous = timing.last_token.get(delta.choice)
         reason = "error" if delta.error else delta.finish and delta.finish.reason
-        if delta.choice == 0 and previous is None and (delta.samples or reason == "length"):
+        if delta.pooled is not None:
+            reason = "stop"
+        if (
+            delta.choice == 0
+            and previous is None
+            and (delta.samples or reason in ("length", "stop"))
+        ):
             self.prompt_tokens += len(delta.request.prompt_ids)
             timing.cached_tokens = delta.cached_tokens
         if delta.samples:

@@ -14,8 +14,8 @@ from samebit.commands.batch.rows import Row, body_of, settings_of
 from samebit.commands.batch.window import process_in_order
 from samebit.engine.args import EngineArgs
 from samebit.engine.startup.revisions import revision_0_hint
+from samebit.entrypoints.server.extra_models import models_to_serve, served_names
 from samebit.entrypoints.server.openai.api import Api
-from samebit.entrypoints.server.openai.model_registry import parse_lora_modules
 from samebit.entrypoints.server.openai.reply import Json
 from samebit.entrypoints.server.options import ApiOptions
 from samebit.errors import ConfigError, brief
@@ -58,8 +58,8 @@ def open_job(source: Path, target: Path, args: EngineArgs, options: ApiOptions) 
             args, options = _with_parsers_left_off(args, options, output.settings)
         if source.is_file():
             with open_entries(source, MAX_ENTRY_CHARACTERS) as again:
-                names = options.model_names or [str(args.model)]
-                _require_a_known_model(again, [*names, *parse_lora_modules(options.lora_modules)])
+                names = [n for _, own in models_to_serve(args, options) for n in served_names(own)]
+                _require_a_known_model(again, names)
         api = stack.enter_context(Api(args, options))
         hint = "" if output.revision else revision_0_hint(api.engine.model, args)
         output.require_settings(settings := settings_of(api), hint, api.engine.model.respelled)

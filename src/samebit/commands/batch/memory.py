@@ -1,8 +1,11 @@
 """Limits the size of a batch's entries, and estimates the memory that each one needs."""
 
 from samebit.commands.batch.entries import Entry
+from samebit.engine.model_info import ModelInfo
 from samebit.entrypoints.server.bodies import cost_of
+from samebit.entrypoints.server.limits import MAX_PROMPT_TOKENS
 from samebit.entrypoints.server.openai.schemas import ChatBody, CompletionBody
+from samebit.entrypoints.server.pooling.schemas import PoolingBody
 from samebit.errors import InvalidRequestError
 
 MAX_ENTRY_CHARACTERS = 2**26
@@ -52,3 +55,11 @@ def reply_bytes(body: ChatBody | CompletionBody, entry: Entry, context: int) -> 
     sequence += output_tokens * (_OUTPUT_TOKEN_BYTES + logprobs * _LOGPROB_BYTES)
     prompts = prompt_tokens * (_PROMPT_TOKEN_BYTES + scored * _LOGPROB_BYTES)
     return prompts + body.sequences() * sequence
+
+
+def pooling_bytes(body: PoolingBody, entry: Entry, model: ModelInfo) -> int:
+    """The same for embeddings and scores. A query's tokens count once for each document."""
+    tokens = min(body.count * model.max_model_len, MAX_PROMPT_TOKENS)
+    if body.task == "embed":
+        tokens = min(tokens, 4 * len(entry.text) + body.count * _TEMPLATE_TOKENS)
+    return tokens * _PROMPT_TOKEN_BYTES + body.count * (_SEQUENCE_BYTES + 8 * model.hidden_size)

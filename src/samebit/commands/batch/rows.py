@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 from pydantic import ValidationError
 
 from samebit.commands.batch.entries import MAX_ROW_CHARACTERS, Entry
-from samebit.commands.batch.memory import is_oversized, parse_bytes, reply_bytes
+from samebit.commands.batch.memory import is_oversized, parse_bytes, pooling_bytes, reply_bytes
 from samebit.commands.batch.stored import State, state_of
 from samebit.entrypoints.server.budgets import MemoryBudget
 from samebit.entrypoints.server.encoding import pieces
@@ -22,6 +22,7 @@ from samebit.entrypoints.server.limits import parse_json
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.openai.reply import Json
 from samebit.entrypoints.server.openai.schemas import Body, ChatBody, CompletionBody
+from samebit.entrypoints.server.pooling.schemas import POOLING_BODIES, PoolingBody
 from samebit.entrypoints.server.protocols import TRANSLATORS
 from samebit.entrypoints.server.translation.translation import Translation
 from samebit.errors import EngineDeadError, InvalidRequestError, SamebitError
@@ -37,7 +38,18 @@ _FAILED = Failure(500, "run-batch failed on this entry. Its log has the cause.")
 class _Request(Body):
     custom_id: str | int
     method: Literal["POST"] = "POST"
-    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+    url: Literal[
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/responses",
+        "/v1/messages",
+        "/v1/embeddings",
+        "/v1/score",
+        "/score",
+        "/v1/rerank",
+        "/v2/rerank",
+        "/rerank",
+    ]
     body: dict[str, Any]
 
 
@@ -55,7 +67,7 @@ class Row:
         self._own |= {"settings": settings, "request": None}
         self._row: Json = {"id": identity(entry), "custom_id": None, "response": None}
         self._row |= {"error": None, "samebit": self._own}
-        self._body: ChatBody | CompletionBody | None = None
+        self._body: ChatBody | CompletionBody | PoolingBody | None = None
         self._translation: Translation[Any, Any] | None = None  # if `_body` is one's chat
         self._name = ""  # from which a missing seed derives
         with self._noting_errors():
@@ -65,7 +77,9 @@ class Row:
         if self._body is not None:
             with self._noting_errors(), MemoryBudget("replies", sys.maxsize).lease() as lease:
                 api, size = self._api, self._characters
-                if self._translation:
+                if isinstance(self._body, PoolingBody):
+                    whole, _ = await (await api.pool(self._body, size=size)).lazy_whole(lease)
+                elif self._translation:
                     encoder = await self._translation.prepare(api, self._name, size=size)
                     await encoder.run(lease)
                     whole = encoder.whole()
@@ -91,6 +105,11 @@ class Row:
         request = _Request.model_validate(given)
         self._own["request"] = {"url": request.url, "body": request.body}
         self._own["custom_id_digest"] = custom_id_digest(self._row["id"], self._row["custom_id"])
+        if pooling := POOLING_BODIES.get(request.url):
+            self._body = pooling.model_validate(request.body)
+            model = self._api.find(self._body.model, self._body.task, "embed")[0].engine.model
+            self.size += pooling_bytes(self._body, entry, model)
+            return
         body: ChatBody | CompletionBody
         if translate := TRANSLATORS.get(request.url):
             self._translation = translate(request.body)
@@ -101,7 +120,8 @@ class Row:
         if own.stream:
             raise InvalidRequestError("A batch cannot stream.", "stream")
         own.return_token_ids = True  # with the seed, they let anyone check the row later
-        self.size += reply_bytes(body, entry, self._api.engine.model.max_model_len)
+        served, _ = self._api.find(body.model, "generate")
+        self.size += reply_bytes(body, entry, served.engine.model.max_model_len)
         self._body, self._name = body, str(request.custom_id)
 
     def _encoded(self) -> bytearray:
@@ -174,6 +194,7 @@ def body_of(entry: Entry) -> Json | None:
 def settings_of(api: Api) -> Json:
     """Returns the settings that decide a row's contents, apart from its entry."""
     args, cards = api.engine.args, api.registry.cards()
+    extra = {own.registry.default: settings_of(api.only(own)) for own in api.models[1:]}
     return {
         "system_fingerprint": api.engine.model.fingerprint,
         "seed": args.seed,
@@ -182,7 +203,7 @@ def settings_of(api: Api) -> Json:
         "enable_auto_tool_choice": api.tool_call_parser is not None,
         "max_model_len": args.max_model_len,
         "adapters": {card["id"]: card["system_fingerprint"] for card in cards if card["parent"]},
-    }
+    } | ({"extra_models": extra} if extra else {})
 
 
 def parsed(entry: Entry) -> Json:

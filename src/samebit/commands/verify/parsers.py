@@ -1,6 +1,5 @@
 """Replays a record under other parsers, which the fingerprint does not cover."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from samebit.commands.verify.records import Record
 from samebit.engine.background import BackgroundEngine
-from samebit.entrypoints.server.openai.api import Api
+from samebit.entrypoints.server.openai.api import Api, ServedModel
 from samebit.processing.replies.formats import REASONING_FORMATS, TOOL_FORMATS
 from samebit.processing.replies.selection import AUTO, NONE, are_compatible, forced_call_format
 
@@ -28,10 +27,8 @@ class Parsers(NamedTuple):
 
     def applied_to(self, api: Api) -> Api:
         """Returns a view of `api` with these parsers. It shares the engine, so do not close it."""
-        view = copy.copy(api)
-        view.engine = cast(BackgroundEngine, _EngineView(api.engine, self.reasoning_parser))
-        view.tool_call_parser = self.tool_call_parser
-        return view
+        engine = cast(BackgroundEngine, _EngineView(api.engine, self.reasoning_parser))
+        return api.only(ServedModel(engine, api.registry, self.tool_call_parser))
 
     def flags_unlike(self, other: "Parsers") -> str:
         """Such as "--reasoning-parser qwen3 and --tool-call-parser none"."""

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, StrictInt, StrictStr, ValidationError
 from samebit.commands.batch.rows import FORMAT_VERSION
 from samebit.commands.client.streams import Json, whole_reply
 from samebit.commands.verify import translated
+from samebit.commands.verify.pooled import PooledRecord, read_pooled
 from samebit.commands.verify.sdk import may_be_accumulated, remove_sdk_fields
 from samebit.entrypoints.server.errors import failure_of
 from samebit.entrypoints.server.openai.schemas import ChatBody, CompletionBody
@@ -54,6 +55,10 @@ class Record(NamedTuple):
     translation: Translation[Any, Any] | None = None
 
     @property
+    def fingerprint(self) -> str:
+        return self.claims.system_fingerprint or ""
+
+    @property
     def revision(self) -> int:
         """The `REVISION` of the samebit that made the record."""
         return self.claims.samebit_revision or 0
@@ -71,7 +76,7 @@ class Record(NamedTuple):
         return any(isinstance(message, dict) and message.get("reasoning") for message in messages)
 
 
-def read_record(given: Json) -> Record:
+def read_record(given: Json) -> Record | PooledRecord:
     """Parses a record. Raises `InvalidRequestError` with the reason if it is unverifiable."""
     settings: Json = {}
     match given:
@@ -83,13 +88,15 @@ def read_record(given: Json) -> Record:
             "samebit": {"request": {"body": dict(body)}, "settings": dict(settings)},
             "response": {"body": dict(reply)},
         }:
-            pass
+            settings = _settings_of_model(settings, reply.get("system_fingerprint"))
         case {"request": dict(body), "response": dict() | list() as reply}:
             pass
         case _:
             raise InvalidRequestError(
                 'It is neither a row of run-batch nor an object with "request" and "response".'
             )
+    if pooled := read_pooled(body, reply):
+        return pooled
     if route := translated.route_of(reply):
         return _translated_record(route, body, reply, settings)
     if isinstance(reply, list):
@@ -102,6 +109,17 @@ def read_record(given: Json) -> Record:
     may_lack_ids = is_saved_chat and may_be_accumulated(reply)
     unconfirmed = remove_sdk_fields(reply)
     return Record(request, reply, claims, settings, is_stream, may_lack_ids, unconfirmed)
+
+
+def _settings_of_model(settings: Json, fingerprint: object) -> Json:
+    """Returns the settings of the batch's extra model that has this fingerprint, or the first's."""
+    extra = settings.get("extra_models")
+    for own in (settings, *(extra.values() if isinstance(extra, dict) else ())):
+        if isinstance(own, dict) and str(fingerprint).startswith(
+            str(own.get("system_fingerprint"))
+        ):
+            return own
+    return settings
 
 
 def _translated_record(

@@ -6,10 +6,10 @@ are all computed at once, as a prompt's are.
 
 from collections.abc import Collection
 from itertools import takewhile, zip_longest
-from typing import Literal, NamedTuple, TypeAlias
 
 from samebit.commands.client.streams import Json
-from samebit.commands.verify.differences import Path, in_choice, in_envelope, token_at
+from samebit.commands.verify.differences import in_choice, in_envelope, token_at
+from samebit.commands.verify.outcome import Outcome
 from samebit.commands.verify.records import Choice, Record
 from samebit.commands.verify.sdk import as_sent
 from samebit.commands.verify.translated import comparable
@@ -19,19 +19,6 @@ from samebit.entrypoints.server.openai.reply import Reply
 from samebit.entrypoints.server.openai.schemas import ChatBody
 from samebit.errors import InvalidRequestError, brief
 from samebit.processing.tokenization.detokenizer import Detokenizer
-
-Verdict: TypeAlias = Literal["authentic", "altered", "other_settings", "unverifiable"]
-
-
-class Outcome(NamedTuple):
-    """A verdict, with its reason and the place of the first difference."""
-
-    verdict: Verdict
-    reason: str | None = None
-    choice: int | None = None
-    token: int | None = None  # the first that is not authentic, from 0
-    field: Path = ()  # the first that differs, if all the tokens agree
-    lacks_ids: bool = False  # so only some of them were compared
 
 
 class Replay:

@@ -6,7 +6,7 @@ from itertools import permutations
 
 from samebit.commands.batch.rows import custom_id_digest, identity_of_text
 from samebit.commands.client.streams import Json
-from samebit.commands.verify.replay import Outcome
+from samebit.commands.verify.outcome import Outcome
 
 
 def row_id_fault(row: Json) -> Outcome | None:

@@ -10,9 +10,11 @@ from samebit.commands.batch.rows import parsed
 from samebit.commands.client.streams import Json
 from samebit.commands.verify.corrections import correction_for
 from samebit.commands.verify.mismatch import Mismatch
+from samebit.commands.verify.outcome import Outcome
 from samebit.commands.verify.parsers import Parsers, accepted_parsers, other_parsers
+from samebit.commands.verify.pooled import PooledRecord, replay_pooled
 from samebit.commands.verify.records import Record, read_record
-from samebit.commands.verify.replay import Outcome, Replay
+from samebit.commands.verify.replay import Replay
 from samebit.commands.verify.row_ids import row_id_fault
 from samebit.engine.startup.revisions import revision_0_hint
 from samebit.entrypoints.server.openai.api import Api
@@ -52,17 +54,16 @@ class _Attempt(NamedTuple):
 
 
 class Verifier:
-    """Checks stored records against a loaded model."""
+    """Checks stored records against the loaded models, each against the one that made it."""
 
     def __init__(self, api: Api) -> None:
-        self._api = api
-        self._model = api.engine.model
-        self._fingerprints = {c["id"]: c["system_fingerprint"] for c in api.registry.cards()}
+        self._judges = [_Judge(api.only(model)) for model in api.models]
 
     async def verify(self, entry: Entry) -> Result:
         given: Json = {}
         try:
-            outcome = await self._judge(read_record(given := parsed(entry)))
+            record = read_record(given := parsed(entry))
+            outcome = await max(self._judges, key=lambda judge: judge.fit(record)).judge(record)
             if outcome.verdict == "authentic":
                 fault = await asyncio.to_thread(row_id_fault, given)
                 outcome = fault or outcome
@@ -71,17 +72,37 @@ class Verifier:
         name = given.get("custom_id")
         return Result(entry.line, name if isinstance(name, str | int) else None, outcome)
 
+
+class _Judge:
+    """Checks records against one model and its adapters."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._model = api.engine.model
+        self._fingerprints = {c["id"]: c["system_fingerprint"] for c in api.registry.cards()}
+
+    def fit(self, record: Record | PooledRecord) -> tuple[bool, ...]:
+        """Ranks this model among those that may have made the record."""
+        return (
+            self._model.respelled(record.fingerprint) in self._fingerprints.values(),
+            record.body.model in self._fingerprints,
+            isinstance(record, PooledRecord) == bool(self._model.pooling),
+        )
+
+    async def judge(self, record: Record | PooledRecord) -> Outcome:
+        if isinstance(record, Record):
+            return await self._judge(record)
+        if self._model.respelled(record.fingerprint) != self._model.fingerprint:
+            return _other_model(record.fingerprint, self._model.fingerprint)
+        return await replay_pooled(self._api, record)
+
     async def _judge(self, record: Record) -> Outcome:
-        body, theirs = record.body, record.claims.system_fingerprint
-        names, wanted = self._candidates(body.model), self._model.respelled(theirs or "")
+        body, theirs = record.body, record.fingerprint
+        names, wanted = self._candidates(body.model), self._model.respelled(theirs)
         body.model = next((name for name in names if self._fingerprints[name] == wanted), None)
         if body.model is None:
             hint = "" if record.revision else revision_0_hint(self._model, self._api.engine.args)
-            return Outcome(
-                "other_settings",
-                f"Other weights, adapters or settings made it: its fingerprint is {brief(theirs)}, "
-                f"and this model's is {brief(self._fingerprints[names[0]])}.{hint} {_FLAGS_TO_TRY}",
-            )
+            return _other_model(theirs, self._fingerprints[names[0]], hint)
         self._stop_the_clock(record)
         failures: list[_Attempt] = []
         for parsers in accepted_parsers(self._api, record):
@@ -209,6 +230,14 @@ class Verifier:
         if record.has_reasoning and not self._model.reasoning_parser:
             return "It has a reasoning field, and this run has no --reasoning-parser."
         return None
+
+
+def _other_model(theirs: str, ours: str, hint: str = "") -> Outcome:
+    return Outcome(
+        "other_settings",
+        f"Other weights, adapters or settings made it: its fingerprint is {brief(theirs)}, "
+        f"and this model's is {brief(ours)}.{hint} {_FLAGS_TO_TRY}",
+    )
 
 
 def _parsing(api: Api, reply: Reply) -> tuple[object, ...]:

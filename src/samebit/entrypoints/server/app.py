@@ -20,7 +20,6 @@ from samebit.entrypoints.server.index import render_index
 from samebit.entrypoints.server.metrics import Metrics
 from samebit.entrypoints.server.openai import tokenization
 from samebit.entrypoints.server.openai.api import Api
-from samebit.entrypoints.server.openai.model_registry import ModelRegistry
 from samebit.entrypoints.server.openai.responses.routes import add_responses_routes
 from samebit.entrypoints.server.openai.schemas import (
     ChatBody,
@@ -31,6 +30,7 @@ from samebit.entrypoints.server.openai.schemas import (
     UnloadAdapterBody,
 )
 from samebit.entrypoints.server.options import HttpOptions
+from samebit.entrypoints.server.pooling.routes import add_pooling_routes
 from samebit.entrypoints.server.request_context import (
     BodyRoute,
     Context,
@@ -38,7 +38,7 @@ from samebit.entrypoints.server.request_context import (
     SharedResources,
 )
 from samebit.entrypoints.server.streaming import json_response
-from samebit.errors import SamebitError, brief, did_you_mean
+from samebit.errors import InvalidRequestError, SamebitError, brief, did_you_mean
 from samebit.policy.absent import route_remedy
 from samebit.version import __version__
 
@@ -75,9 +75,10 @@ def create_app(api: Api, options: HttpOptions) -> FastAPI:
     _add_text_routes(app, api, capacity)
     add_responses_routes(app, api, capacity, options)
     add_messages_routes(app, api, capacity)
+    add_pooling_routes(app, api, capacity)
     _add_server_routes(app, api)
     if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
-        _add_adapter_routes(app, api.registry)
+        _add_adapter_routes(app, api)
     if options.docs:
         _add_index(app)
     return app
@@ -115,43 +116,42 @@ def _add_text_routes(app: FastAPI, api: Api, capacity: Capacity) -> None:
     @app.post("/tokenize")
     async def tokenize(body: TokenizeBody, context: Context) -> None:
         """Returns the token ids of a prompt or a chat."""
-        work = partial(
-            tokenization.tokenize, api.engine.model, body, api.registry.find(body.model).adapter
-        )
+        served, entry = api.find(body.model)
+        work = partial(tokenization.tokenize, served.engine.model, body, entry.adapter)
         await context.writer.send_json(*await api.thread_pools.run("prompt", context.size, work))
 
     @app.post("/detokenize")
     async def detokenize(body: DetokenizeBody, context: Context) -> None:
         """Returns the text of token ids."""
-        api.registry.find(body.model)
-        work = partial(tokenization.detokenize, api.engine.model, body)
+        served, _ = api.find(body.model)
+        work = partial(tokenization.detokenize, served.engine.model, body)
         await context.writer.send_json(*await api.thread_pools.run("prompt", context.size, work))
 
 
 def _add_server_routes(app: FastAPI, api: Api) -> None:
-    engine, registry = api.engine, api.registry
-    engine.stats.observer = metrics = Metrics(engine.stats, registry.default)
+    metrics = Metrics({served.registry.default: served.engine.stats for served in api.models})
 
     @app.get("/v1/models")
     async def models() -> Response:
         """Lists the served names, with their limits and fingerprints."""
-        return json_response({"object": "list", "data": registry.cards()})
+        return json_response({"object": "list", "data": api.cards()})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         """Describes one served name."""
-        return json_response(registry.card(registry.find(name)))
+        served, entry = api.find(name)
+        return json_response(served.registry.card(entry))
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
         """Returns the special tokens and the chat template."""
-        return json_response(tokenization.tokenizer_info(engine.model))
+        return json_response(tokenization.tokenizer_info(api.engine.model))
 
     @app.get("/health")
     @app.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
     async def health() -> Response:
         """Answers 200 while requests can be served."""
-        engine.check_health()
+        api.check_health()
         return Response()
 
     @app.get("/metrics")
@@ -167,16 +167,22 @@ def _add_server_routes(app: FastAPI, api: Api) -> None:
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
         """Empties the prefix cache."""
-        await asyncio.wrap_future(engine.reset_prefix_cache())
+        for served in api.models:
+            await asyncio.wrap_future(served.engine.reset_prefix_cache())
         return json_response({"success": True})
 
 
-def _add_adapter_routes(app: FastAPI, registry: ModelRegistry) -> None:
+def _add_adapter_routes(app: FastAPI, api: Api) -> None:
     """Adds the LoRA routes. They are opt-in, because they let a client name a path to open."""
+    registry = api.registry
 
     @app.post("/v1/load_lora_adapter")
     async def load_lora_adapter(body: LoadAdapterBody, _: Context) -> Response:
         """Loads a LoRA adapter under a name."""
+        if any(body.lora_name in other.registry.names for other in api.models[1:]):
+            raise InvalidRequestError(
+                f"Another model is named {brief(body.lora_name)}.", "lora_name"
+            )
         await asyncio.to_thread(registry.load, body.lora_name, body.lora_path)
         return PlainTextResponse(f"Success: LoRA adapter {brief(body.lora_name)} added.")
 

@@ -88,6 +88,14 @@ def check_prompts(prompts: Sequence[str | list[int]], context: int) -> None:
         )
 
 
+def check_pooled_tokens(field: str, tokens: int) -> None:
+    if tokens > MAX_PROMPT_TOKENS:
+        message = (
+            f"The texts come to over {MAX_PROMPT_TOKENS} tokens, the limit. Split the request."
+        )
+        raise InvalidRequestError(message, field)
+
+
 def check_detokenized(size: int) -> None:
     if size > MAX_DETOKENIZED_BYTES:
         raise InvalidRequestError(

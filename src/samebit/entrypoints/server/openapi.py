@@ -41,13 +41,15 @@ FAILURES: dict[int | str, dict[str, Any]] = {
 ANTHROPIC_FAILURES = {status: x | {"model": AnthropicErrorBody} for status, x in FAILURES.items()}
 
 
-def generation(example: dict[str, Any]) -> dict[str, Any]:
-    """Returns the `openapi_extra` of a generation route, with `example` as its request body."""
+def example(body: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `openapi_extra` that shows `body` as a route's request."""
+    return {"requestBody": {"content": {"application/json": {"example": body}}}}
+
+
+def generation(body: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `openapi_extra` of a generation route, with `body` as its example."""
     reply = {
         "description": "The reply, whole or as server-sent events.",
         "content": {"text/event-stream": {}},
     }
-    return {
-        "requestBody": {"content": {"application/json": {"example": example}}},
-        "responses": {"200": reply},
-    }
+    return example(body) | {"responses": {"200": reply}}

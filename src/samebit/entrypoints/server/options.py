@@ -20,6 +20,7 @@ class ApiOptions:
 
     model_names: Sequence[str] = ()
     lora_modules: Sequence[str] = ()
+    extra_models: Sequence[str] = ()  # each a model, or a JSON object of its settings
     enable_auto_tool_choice: bool = False  # only demands that there be a tool-call parser
     tool_call_parser: str | None = None  # None means "auto"
     return_tokens_as_token_ids: bool = False  # the default of that field
@@ -36,6 +37,8 @@ class ApiOptions:
 
     def tool_call_parser_for(self, model: ModelInfo) -> str | None:
         """Returns the parser that the flag names, or else the one that the template implies."""
+        if model.pooling:
+            return None
         template = model.tool_template or model.template
         implied = template.tool_call_parser if template else None
         implied = implied if are_compatible(model.reasoning_parser, implied) else None

@@ -1,21 +1,32 @@
 """The OpenAI API without HTTP, shared by the server, batch files and verification."""
 
+import copy
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Self
+from functools import cache, partial
+from typing import Any, NamedTuple, Self
 
+from samebit.backends.cpu.selection import open_cpu_backend
 from samebit.engine.args import EngineArgs
+from samebit.engine.background import BackgroundEngine
 from samebit.entrypoints.launch import open_engine
+from samebit.entrypoints.server.extra_models import models_to_serve
 from samebit.entrypoints.server.openai.chat import ChatReply
 from samebit.entrypoints.server.openai.completions import CompletionReply
-from samebit.entrypoints.server.openai.model_registry import ModelRegistry, parse_lora_modules
+from samebit.entrypoints.server.openai.model_registry import (
+    ModelEntry,
+    ModelRegistry,
+    parse_lora_modules,
+    unknown_model,
+)
 from samebit.entrypoints.server.openai.reply import Reply
 from samebit.entrypoints.server.openai.schemas import ChatBody, CompletionBody
 from samebit.entrypoints.server.openai.tokenization import count_tokens
 from samebit.entrypoints.server.options import ApiOptions
+from samebit.entrypoints.server.pooling.reply import PoolingReply
+from samebit.entrypoints.server.pooling.schemas import PoolingBody
 from samebit.entrypoints.server.thread_pools import Kind, ThreadPools
 from samebit.errors import ConfigError
 from samebit.processing.replies.selection import AUTO, NONE
@@ -25,30 +36,73 @@ logger = logging.getLogger(__name__)
 _PROMPT_BYTES = 256  # the fixed cost of preparing a prompt, as an equivalent length of text
 
 
+class ServedModel(NamedTuple):
+    """One model of a server: its engine, its names and its format of tool calls."""
+
+    engine: BackgroundEngine
+    registry: ModelRegistry
+    tool_call_parser: str | None
+
+
 class Api:
-    """Owns an engine and its model names, and turns validated request bodies into replies."""
+    """Owns the served models, and turns validated request bodies into replies.
+
+    The models share one set of compute threads. `engine`, `registry` and `tool_call_parser` are
+    those of the first.
+    """
 
     def __init__(self, args: EngineArgs, options: ApiOptions) -> None:
-        adapters = parse_lora_modules(options.lora_modules)
-        if adapters and not args.enable_lora:
-            raise ConfigError("--lora-modules needs --enable-lora.")
-        self.engine = open_engine(replace(args, reasoning_parser=args.reasoning_parser or AUTO))
-        self.options = options
-        self.thread_pools = ThreadPools()
+        self.options, self.thread_pools, self.models = options, ThreadPools(), list[ServedModel]()
+        self._engines: list[BackgroundEngine] = []
+        wanted, open_cpu = models_to_serve(args, options), cache(open_cpu_backend)
+        for own_args, own in wanted:
+            if own.lora_modules and not own_args.enable_lora:
+                raise ConfigError("--lora-modules needs --enable-lora.")
         try:
-            self.tool_call_parser = options.tool_call_parser_for(self.engine.model)
-            parsers = (self.tool_call_parser or NONE, self.engine.model.reasoning_parser or NONE)
-            logger.info("Chats use --tool-call-parser %s and --reasoning-parser %s.", *parsers)
-            self.registry = ModelRegistry(
-                self.engine.input_processor, options.model_names or [str(args.model)]
-            )
-            for name, path in adapters.items():
-                self.registry.load(name, path)
-            with suppress(ValueError):  # a request that uses a grammar will get this error
-                self.engine.model.grammars.index_vocabulary()  # now, so that no request waits
+            for own_args, own in wanted:
+                parser = own_args.reasoning_parser or AUTO
+                engine = open_engine(replace(own_args, reasoning_parser=parser), open_cpu)
+                self._engines.append(engine)
+                self.models.append(_served(engine, own))
         except BaseException:
             self.close()
             raise
+
+    @property
+    def engine(self) -> BackgroundEngine:
+        return self.models[0].engine
+
+    @property
+    def registry(self) -> ModelRegistry:
+        return self.models[0].registry
+
+    @property
+    def tool_call_parser(self) -> str | None:
+        return self.models[0].tool_call_parser
+
+    def only(self, model: ServedModel) -> Self:
+        """Returns a view with this one model. It shares the engines, so do not close it."""
+        view = copy.copy(self)
+        view.models = [model]
+        return view
+
+    def find(self, name: str | None, *tasks: str) -> tuple[ServedModel, ModelEntry]:
+        """Without a name, it takes the first model of the first of `tasks` that any has."""
+        if not name:
+            suited = (own for task in tasks for own in self.models if own.engine.model.task == task)
+            model = next(suited, self.models[0])
+            return model, model.registry.find(None)
+        for model in self.models:
+            if name in model.registry.names:
+                return model, model.registry.find(name)
+        raise unknown_model(name, [known for own in self.models for known in own.registry.names])
+
+    def cards(self) -> list[dict[str, Any]]:
+        return [card for model in self.models for card in model.registry.cards()]
+
+    def check_health(self) -> None:
+        for model in self.models:
+            model.engine.check_health()
 
     async def reply_to(
         self, body: ChatBody | CompletionBody, seed_source: str | None = None, *, size: int = 0
@@ -58,33 +112,58 @@ class Api:
         Templates, tokenizing and grammars are slow, so they run in a thread pool. `size` is the
         body's length in bytes: a request queues only behind others of a similar size.
         """
-        self.engine.check_health()
-        entry = self.registry.find(body.model)
+        (engine, _, tool_call_parser), entry = self.find(body.model, "generate")
+        engine.check_health()
+        engine.model.require_generation()
         if "return_tokens_as_token_ids" not in body.model_fields_set:
             body.return_tokens_as_token_ids = self.options.return_tokens_as_token_ids
         if self.options.force_include_usage:
             body.stream_options = body.stream_options.model_copy(update={"include_usage": True})
         make: Callable[[], Reply]
         if isinstance(body, ChatBody):
-            make = partial(ChatReply, self.engine, body, entry, seed_source, self.tool_call_parser)
+            make = partial(ChatReply, engine, body, entry, seed_source, tool_call_parser)
         else:
-            make = partial(CompletionReply, self.engine, body, entry, seed_source)
+            make = partial(CompletionReply, engine, body, entry, seed_source)
         kind: Kind = "tools" if isinstance(body, ChatBody) and body.tools else "prompt"
         size += body.prompt_count * (_PROMPT_BYTES + body.listed_ids)
         return await self.thread_pools.run("grammar" if body.has_structure else kind, size, make)
 
     async def count_tokens(self, body: ChatBody, *, size: int = 0) -> int:
         """Returns the length of the prompt that `reply_to` would give the model."""
-        adapter = self.registry.find(body.model).adapter
-        work = partial(count_tokens, self.engine.model, body, adapter)
+        model, entry = self.find(body.model, "generate")
+        work = partial(count_tokens, model.engine.model, body, entry.adapter)
         return await self.thread_pools.run("prompt", size, work)
+
+    async def pool(self, body: PoolingBody, *, size: int = 0) -> PoolingReply:
+        """Prepares the reply to a request for embeddings or scores, as `reply_to` does."""
+        model, entry = self.find(body.model, body.task, "embed")
+        model.engine.check_health()
+        make = partial(PoolingReply, model.engine, body, entry.name, self.thread_pools)
+        return await self.thread_pools.run("prompt", size + body.count * _PROMPT_BYTES, make)
+
+    def stop_engines(self) -> None:
+        for engine in self._engines:
+            engine.close()
 
     def close(self) -> None:
         self.thread_pools.close()
-        self.engine.close()
+        self.stop_engines()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _served(engine: BackgroundEngine, options: ApiOptions) -> ServedModel:
+    registry = ModelRegistry(engine.input_processor, options.model_names)
+    tool_call_parser = options.tool_call_parser_for(engine.model)
+    if not engine.model.pooling:
+        parsers = (tool_call_parser or NONE, engine.model.reasoning_parser or NONE)
+        logger.info("Chats use --tool-call-parser %s and --reasoning-parser %s.", *parsers)
+        for name, path in parse_lora_modules(options.lora_modules).items():
+            registry.load(name, path)
+        with suppress(ValueError):  # a request that uses a grammar will get this error
+            engine.model.grammars.index_vocabulary()  # now, so that no request waits
+    return ServedModel(engine, registry, tool_call_parser)

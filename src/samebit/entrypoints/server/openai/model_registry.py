@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from samebit.engine.inputs.adapters import LoadedAdapter
@@ -30,11 +30,13 @@ class ModelRegistry:
         self._entries = {name: ModelEntry(name) for name in model_names}
         self._created = int(time.time())
 
+    @property
+    def names(self) -> Collection[str]:
+        return self._entries.keys()
+
     def find(self, name: str | None) -> ModelEntry:
         if (entry := self._entries.get(name or self.default)) is None:
-            known = ", ".join(map(brief, list(self._entries)[:20]))
-            message = f"The model {brief(name)} does not exist. This server has {known}."
-            raise UnknownModelError(message, "model")
+            raise unknown_model(name, self.names)
         return entry
 
     def load(self, name: str, path: str) -> None:
@@ -60,12 +62,19 @@ class ModelRegistry:
             "created": self._created,
             "owned_by": "samebit",
             "parent": self.default if entry.adapter else None,
+            "task": model.task,
             "max_model_len": model.max_model_len,
             "vocab_size": model.vocab_size,
             "hidden_size": model.hidden_size,
             "costs": model.costs.model_dump(),
             "system_fingerprint": fingerprint_with(model, entry.adapter),
         }
+
+
+def unknown_model(name: str | None, names: Collection[str]) -> UnknownModelError:
+    known = ", ".join(map(brief, list(names)[:20]))
+    message = f"The model {brief(name)} does not exist. This server has {known}."
+    return UnknownModelError(message, "model")
 
 
 def parse_lora_modules(entries: Sequence[str]) -> dict[str, str]:

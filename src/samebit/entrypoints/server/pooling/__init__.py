@@ -1,0 +1,1 @@
+"""The routes of embedding models and rerankers."""
