@@ -6,6 +6,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - env HF_HUB_OFFLINE=1
+FETCH := $(BIN)/python -c 'import sys, samebit; [samebit.LLM(name).close() for name in sys.argv[1:]]'
 NATIVE := $(shell find csrc -type f)
 EXTRA_TESTS := slow or reference or clients or browser or emulated or examples or packaging or cuda
 SANITIZED_TESTS := tests/backends tests/models tests/runner tests/engine/test_same_bits.py \
@@ -36,11 +37,12 @@ test-extras: .venv/.samebit .venv/.group-test .venv/.group-extras build/llama.cp
 
 # Ray may look for outside addresses by itself, so it gets a network with no way out.
 test-cluster: .venv/.samebit .venv/.group-test .venv/.group-extras
-	$(BIN)/python -c 'from samebit.loading.hub import ModelSource as M; M("$(SMOL)").fetch_weights()'
+	$(FETCH) $(SMOL)
 	$(OFFLINE) $(BIN)/pytest -q -m cluster $(ARGS)
 
 # So do other people's agents. With SAMEBIT_NPM_BIN, they include Codex CLI and Claude Code.
 test-agents: .venv/.samebit .venv/.group-test .venv/.group-extras
+	$(FETCH) $(SMOL) sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
 	OMP_NUM_THREADS=1 $(OFFLINE) $(BIN)/pytest -q -m isolated tests/clients $(ARGS)
 
 test-gpu: .venv/.samebit .venv/.group-test .venv/.group-extras

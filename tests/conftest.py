@@ -10,6 +10,7 @@ from samebit import LLM
 from samebit.backends.cpu import _native, selection, self_check
 from samebit.policy import screening
 from tests.support.checkpoints import ALL_FAMILIES, tiny_config, write_checkpoint
+from tests.support.pooling import KINDS
 
 pytest_plugins = ["tests.support.devices"]
 
@@ -54,6 +55,12 @@ def no_note_has_been_logged():
 def tiny_models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     return {family: write_checkpoint(root / family, tiny_config(family)) for family in ALL_FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def pooling_models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pooling")
+    return {kind: write(root / str(n)) for n, (kind, (write, _)) in enumerate(KINDS.items())}
 
 
 @pytest.fixture(scope="session")

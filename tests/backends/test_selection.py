@@ -10,7 +10,7 @@ import pytest
 
 from samebit import ConfigError, arithmetic
 from samebit.backends.arrays import ArrayOps
-from samebit.backends.base import Elementwise, Norm
+from samebit.backends.base import Activation, Elementwise, Norm
 from samebit.backends.cpu import _native, machine, selection
 from samebit.backends.cpu.selection import open_cpu_backend
 from samebit.backends.cpu.self_check import CASES, digest_of, failing_kernels
@@ -40,12 +40,16 @@ def test_the_pinned_digests_come_from_the_specification(case):
     assert digest_of(case.compute(arithmetic)) == case.digest
 
 
-def test_the_start_up_check_runs_every_elementwise_op_and_norm():
+def test_the_start_up_check_runs_every_elementwise_op_activation_and_norm():
     spy = mock.Mock(wraps=arithmetic)
     for case in CASES:
         case.compute(spy)
-    calls = spy.elementwise.call_args_list + spy.norm.call_args_list
-    assert {call.args[0] for call in calls} == {*get_args(Elementwise), *get_args(Norm)}
+    calls = spy.elementwise.call_args_list + spy.norm.call_args_list + spy.activate.call_args_list
+    assert {call.args[0] for call in calls} == {
+        *get_args(Elementwise),
+        *get_args(Norm),
+        *get_args(Activation),
+    }
 
 
 def test_the_fastest_kernel_set_is_chosen():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.pinned import PINNED
+from tests.support.pinned import PINNED, POOLED
 
 pytestmark = pytest.mark.emulated
 
@@ -38,14 +38,14 @@ def arm_python():
 @pytest.mark.xdist_group("arm64")  # one worker, for one build
 @pytest.mark.parametrize(
     ("cpu", "kernels", "families"),
-    [("neoverse-n1", "neondot", list(PINNED)), ("cortex-a72", "neon", ["llama"])],
+    [("neoverse-n1", "neondot", [*PINNED, *POOLED]), ("cortex-a72", "neon", ["llama"])],
 )
 def test_neon_gives_the_same_answers(arm_python, monkeypatch, cpu, kernels, families):
     monkeypatch.setenv("QEMU_CPU", cpu)
     assert report([arm_python], families) == {
         "machine": "aarch64",
         "kernels": kernels,
-        "digests": {family: PINNED[family] for family in families},
+        "digests": {family: (PINNED | POOLED)[family] for family in families},
     }
 
 

@@ -12,6 +12,7 @@ from tests.support.adapters import adapter_tensors, write_adapter
 from tests.support.answers import FP8, answer, digest, mixed_requests, run
 from tests.support.checkpoints import tiny_config, tiny_tensors, write_checkpoint
 from tests.support.families import LATER_FAMILIES
+from tests.support.pooling import KINDS, TEXTS, results
 
 # A change here is a new arithmetic, and needs a new name beside the old.
 PINNED = {
@@ -31,6 +32,22 @@ PINNED = {
     "gemma4_text": "dd4bb6d061308c54 483b20c3aa2c88f2 0ad37596ae6078a7",
     "gpt_oss": "96ed468d61e75ecc 3ff27b31ce45f647 b9137a2ee8a7d53b",
 }
+# The same for vectors and scores, with the fingerprint: as stored, and then in int8.
+POOLED = {
+    "bert": "10a9a936120db07c 48a6361f63882fc3",
+    "roberta, max, dense": "ba53841c60c95d9a a4334682cac80016",
+    "mpnet": "895fd72833459f9e 2c5089e4825981b7",
+    "bert reranker": "90e9051648c2f75a 252d281b20c7a8f1",
+    "qwen3 reranker": "867cd3ef935b04c9 87fba61a6298038d",
+}
+
+
+def pooled_digest(kind, folder):
+    digests = []
+    for quantization in (None, "int8"):
+        with LLM(folder, quantization=quantization, threads=2, **KINDS[kind][1]) as llm:
+            digests.append(digest([results(llm, TEXTS[4:]).tolist(), llm.system_fingerprint]))
+    return " ".join(digests)
 
 
 def adapter_for(model, folder):
@@ -55,10 +72,15 @@ def answer_digest(folder):
     return " ".join(digest([answer(output) for output in outputs]) for outputs in runs)
 
 
+def _digest_in(folder, family):
+    if family in PINNED:
+        return answer_digest(write_checkpoint(folder, tiny_config(family)))
+    return pooled_digest(family, KINDS[family][0](folder))
+
+
 def main(families):
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {f: write_checkpoint(Path(scratch, f), tiny_config(f)) for f in families}
-        digests = {family: answer_digest(folder) for family, folder in folders.items()}
+        digests = {family: _digest_in(Path(scratch, family), family) for family in families}
     kernels = open_cpu_backend().kernel_set  # one that failed its self-check would not be chosen
     print(json.dumps({"machine": platform.machine(), "kernels": kernels, "digests": digests}))
 

@@ -23,10 +23,10 @@ def write_byte_level(folder):
     """269 tokens: three special ones, the bytes, and a few merges."""
     merges = ["Ġ t", "h e", "Ġt he", "i n", "Ġ a", "e r", "o n", "r e", "a t", "Ġ w"]
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    tokenizer = Tokenizer(_bpe([*special, *sorted(pre_tokenizers.ByteLevel.alphabet())], merges))
+    tokenizer = Tokenizer(bpe([*special, *sorted(pre_tokenizers.ByteLevel.alphabet())], merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    _save(tokenizer, folder, special, CHATML)
+    save(tokenizer, folder, special, CHATML)
 
 
 def write_sentencepiece(folder):
@@ -34,7 +34,7 @@ def write_sentencepiece(folder):
     merges = ["▁ t", "h e", "▁t he", "i n", "▁ a", "▁ w", "o r", "▁w or", "l d", "▁wor ld", "▁ ▁"]
     special = ["<unk>", "<s>", "</s>"]
     alphabet = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁theinaworld"]
-    tokenizer = Tokenizer(_bpe(alphabet, merges, byte_fallback=True, unk_token="<unk>"))
+    tokenizer = Tokenizer(bpe(alphabet, merges, byte_fallback=True, unk_token="<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.decoder = decoders.Sequence(
@@ -45,16 +45,16 @@ def write_sentencepiece(folder):
             decoders.Strip(" ", 1),
         ]
     )
-    _save(tokenizer, folder, special, INSTRUCT)
+    save(tokenizer, folder, special, INSTRUCT)
 
 
-def _bpe(alphabet, merges, **options):
+def bpe(alphabet, merges, **options):
     tokens = [*alphabet, *(merge.replace(" ", "") for merge in merges)]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     return models.BPE(vocabulary, [tuple(merge.split()) for merge in merges], **options)
 
 
-def _save(tokenizer, folder, special, template):
+def save(tokenizer, folder, special, template, **more):
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.add_special_tokens(special)
     # Through Python's json, so that the bytes do not depend on the library's pretty-printer.
@@ -62,5 +62,5 @@ def _save(tokenizer, folder, special, template):
         json.dumps(json.loads(tokenizer.to_str()), sort_keys=True)
     )
     settings = dict(zip(("unk_token", "bos_token", "eos_token"), special, strict=True))
-    settings |= {"chat_template": template, "tokenizer_class": "PreTrainedTokenizerFast"}
+    settings |= {"chat_template": template, "tokenizer_class": "PreTrainedTokenizerFast"} | more
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
