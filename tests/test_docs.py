@@ -14,6 +14,8 @@ from docs import vllm_options
 from samebit import SamplingParams
 from samebit.cli.main import COMMANDS
 from samebit.cli.parser import CommandParser
+from samebit.entrypoints.server.anthropic.schemas import MessagesBody
+from samebit.entrypoints.server.openai.responses.schemas import ResponsesBody
 from samebit.entrypoints.server.openai.schemas import ChatBody, CompletionBody
 
 ROOT = Path(__file__).parents[1]
@@ -50,6 +52,7 @@ def test_the_page_of_vllms_options_is_what_make_docs_writes():
 def test_every_request_field_is_documented():
     text = page("sampling.md") + page("http.md") + page("python.md")
     fields = {*ChatBody.model_fields, *CompletionBody.model_fields}
+    fields |= {*ResponsesBody.model_fields, *MessagesBody.model_fields}
     fields |= {field.name for field in dataclasses.fields(SamplingParams)}
     assert {name for name in fields if not re.search(rf"[`.]{name}`", text)} == set()
 

@@ -22,6 +22,7 @@ pytestmark = [
 CODEX_CONFIG = """
 model = "tiny"
 model_provider = "samebit"
+model_context_window = 131072
 analytics.enabled = false
 
 [model_providers.samebit]

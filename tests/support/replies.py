@@ -24,9 +24,13 @@ def parse(pieces, form, thinking=Thinking.OVER, parallel=True, names="fg"):
 def parse_with(pieces, layout):
     parser = ReplyParser(layout)
     reasoning, content, calls = "", "", []
+    is_open = False  # streams of blocks cannot go back to a call once text has followed it
     for number, text in enumerate(pieces, 1):
         new = parser.push(text, last=number == len(pieces))
         reasoning, content = reasoning + new.reasoning, content + new.content
+        assert is_open or all(piece.name is not None for piece in new.calls.values())
+        has_new_call = any(piece.name is not None for piece in new.calls.values())
+        is_open = has_new_call or (is_open and not (new.reasoning or new.content))
         for index, piece in new.calls.items():
             assert (piece.name is not None) == (index == len(calls))
             calls += [(piece.name, "")] * (piece.name is not None)

@@ -17,8 +17,8 @@ from tests.support.agents import (
 from tests.support.http import HELLO, post
 from tests.support.records import AUTHENTIC, changed
 from tests.support.servers import server_thread
-from tests.support.tools import SCHEMA
 
+SCHEMA = {"const": {"port": "Dover", "days": 2}}
 TEXT = {
     RESPONSES: {"input": "hello", "max_output_tokens": 12, "top_logprobs": 1},
     MESSAGES: {"messages": HELLO, "max_tokens": 12},
@@ -29,14 +29,14 @@ CALLS = {
         "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
         "tool_choice": {"type": "function", "name": "f"},
         "reasoning": {"effort": "none"},
-        "max_output_tokens": 150,
+        "max_output_tokens": 120,
     },
     MESSAGES: {
         "messages": HELLO,
         "tools": [{"name": "f", "input_schema": SCHEMA}],
         "tool_choice": {"type": "tool", "name": "f"},
         "thinking": {"type": "disabled"},
-        "max_tokens": 150,
+        "max_tokens": 120,
     },
 }
 
@@ -111,6 +111,7 @@ def test_any_change_is_found(server, verify, model, has_ids):
         for bodies in (TEXT, CALLS)
         for path in bodies
     )
+    assert use["response"]["content"][0]["input"] == SCHEMA["const"]
     part = ("output", 0, "content", 0)
     forged = [
         changed(response, *part, "text", to=lambda text: text + "!"),
@@ -123,7 +124,7 @@ def test_any_change_is_found(server, verify, model, has_ids):
         changed(message, "seed", to=4),
         changed(function, "output", 0, "name", to="g"),
         changed(function, "output", 0, "call_id", to="call_1"),
-        changed(use, "content", 0, "input", to=lambda given: {"port": given["port"]}),
+        changed(use, "content", 0, "input", to={"port": "Dover"}),
         changed(use, "content", to=[]),
         message | {"request": message["request"] | {"system": "Lie."}},
     ]

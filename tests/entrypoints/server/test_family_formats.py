@@ -14,6 +14,7 @@ from samebit.processing.chat.messages import clean_messages
 from samebit.processing.chat.special_tokens import Markers
 from samebit.processing.chat.template import Chat, ChatTemplate
 from samebit.processing.tokenization.tokenizer import Tokenizer
+from tests.support.agents import MESSAGES, MESSAGES_TOOL, RESPONSES, RESPONSES_TOOL
 from tests.support.http import CHAT, HELLO, post
 from tests.support.records import changed, record
 from tests.support.reply_families import TEMPLATES, TOKENS, write_family_model
@@ -114,6 +115,24 @@ def test_reasoning_and_calls_come_back_as_fields(servers, family, changes):
     assert (choice["finish_reason"], choice["stop_reason"]) == ("tool_calls", None)
     assert choice["message"].get("reasoning", "") == ("Hm." if thought else "")
     assert not choice["message"]["content"]
+
+
+@pytest.mark.parametrize("family", SPEECH)
+def test_reasoning_and_a_call_come_back_as_items_and_as_blocks(servers, family):
+    thought, _, call, _ = SPEECH[family]
+    with saying(server := servers(family), thought + call):
+        *items, function = post(
+            server, RESPONSES, input="a", tools=[RESPONSES_TOOL], reasoning={"effort": "low"}
+        )["output"]
+        *blocks, use = post(
+            server, MESSAGES, messages=HELLO, tools=[MESSAGES_TOOL], thinking={"type": "adaptive"}
+        )["content"]
+    assert (
+        (function["name"], json.loads(function["arguments"])) == CALL == (use["name"], use["input"])
+    )
+    thoughts = ["Hm."] if thought else []
+    assert [item["content"][0]["text"] for item in items] == thoughts
+    assert [block["thinking"] for block in blocks] == thoughts
 
 
 @pytest.mark.parametrize("family", SPEECH)
