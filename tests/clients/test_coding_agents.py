@@ -109,3 +109,9 @@ def test_claude_code_reads_a_file_and_loads_a_deferred_tool(agent_server, claude
     prompt = converse(agent_server, claude, *calls)
     assert SECRET in prompt and '<function>{"name": "CronList"' in prompt
     assert "x-anthropic-billing-header" not in prompt and "Error: " not in prompt[-2000:]
+
+
+def test_claude_code_understands_that_the_context_is_full(agent_server, claude):
+    with script(agent_server, ANSWER) as requests:
+        result = claude("tide " * 25_000)
+    assert result.stdout.startswith("Prompt is too long") and not requests
