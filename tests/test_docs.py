@@ -17,6 +17,7 @@ from samebit.cli.parser import CommandParser
 from samebit.entrypoints.server.anthropic.schemas import MessagesBody
 from samebit.entrypoints.server.openai.responses.schemas import ResponsesBody
 from samebit.entrypoints.server.openai.schemas import ChatBody, CompletionBody
+from samebit.entrypoints.server.pooling.schemas import POOLING_BODIES
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -50,9 +51,10 @@ def test_the_page_of_vllms_options_is_what_make_docs_writes():
 
 
 def test_every_request_field_is_documented():
-    text = page("sampling.md") + page("http.md") + page("python.md")
+    text = "".join(map(page, ("sampling.md", "http.md", "python.md", "embeddings.md")))
     fields = {*ChatBody.model_fields, *CompletionBody.model_fields}
     fields |= {*ResponsesBody.model_fields, *MessagesBody.model_fields}
+    fields |= {name for body in POOLING_BODIES.values() for name in body.model_fields}
     fields |= {field.name for field in dataclasses.fields(SamplingParams)}
     assert {name for name in fields if not re.search(rf"[`.]{name}`", text)} == set()
 

@@ -1,4 +1,4 @@
-"""Retrieval with LlamaIndex, LangChain and Cohere's SDK, as docs/guides/embeddings.md sets it up."""
+"""Retrieval with LlamaIndex, LangChain and Cohere's SDK, set up as the docs say."""
 
 import pytest
 

@@ -30,7 +30,7 @@ _STYLES = {"exact": "green", "drift": "yellow", "diverged": "dark_orange", "corr
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("url", metavar="URL", help="An OpenAI-compatible server.")
-    add("--model", help="Default: the first that the server lists.")
+    add("--model", help="Default: the first that generates, and the first that embeds.")
     add("--api-key", metavar="KEY", help="Sent only to URL.")
     add("--check", action="append", help="Run only this check. Repeat it for several.")
     add("--reference", metavar="MODEL", help="A Hub id or a folder, to score the answers with.")
@@ -106,17 +106,17 @@ def _plan(flags: Namespace) -> "Plan":
     with file_errors(flags.replay or Path()):
         earlier = read_report(flags.replay) if flags.replay else None
     servers = (earlier.server, earlier.against) if earlier else (None, None)
-    recorded = [server.model if server else None for server in servers]
+    recorded = [(own.model, own.embedding_model) if own else (None, None) for own in servers]
     against = None
     if flags.against:
         second = Connection(
             flags.against, flags.against_api_key, flags.timeout, "--against-api-key"
         )
-        against = Address(second, flags.against_model or flags.model, recorded[1])
+        against = Address(second, flags.against_model or flags.model, *recorded[1])
     first = Connection(flags.url, flags.api_key, flags.timeout, "--api-key")
     seed = earlier.seed if earlier else flags.seed
     return Plan(
-        Address(first, flags.model, recorded[0]),
+        Address(first, flags.model, *recorded[0]),
         secrets.randbelow(10**6) if seed is None else seed,
         against,
         flags.reference,
@@ -131,9 +131,12 @@ def _table(results: list["CheckResult"]) -> Table:
 
     names = (Column(name, no_wrap=True) for name in ("Check", "Verdict"))
     table = Table(*names, Column("What was seen", overflow="fold"), box=box.SIMPLE_HEAD)
+    above = None
     for result in results:
         verdict = Text(result.verdict, _STYLES.get(result.verdict, "dim"))
-        table.add_row(result.name, verdict, Text(visible(result.reason)))
+        reason = "As above." if result.reason == above else visible(result.reason)
+        table.add_row(result.name, verdict, Text(reason))
+        above = result.reason
     return table
 
 
@@ -149,7 +152,9 @@ def _show(report: "Report") -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     for label, server in (("Server", report.server), ("Against", report.against)):
         if server:
-            console.print(f"{label}: {server.url}, {brief(server.model)}")
+            is_other = server.embedding_model not in (None, server.model)
+            embedder = f", with vectors from {brief(server.embedding_model)}" if is_other else ""
+            console.print(f"{label}: {server.url}, {brief(server.model)}{embedder}")
     console.print(_table(report.checks))
     console.print(
         f"{report.requests} requests in {report.seconds:.0f} s, with --seed {report.seed}."

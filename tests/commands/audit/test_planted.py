@@ -44,7 +44,7 @@ def crowds_in_one_batch(server):
 
 @pytest.mark.slow
 def test_the_healthy_engine_is_exact(audit, model):
-    checks = [name for name in CHECKS if name not in NEED_REAL_TEXT]
+    checks = [name for name in CHECKS if name not in (*NEED_REAL_TEXT, "vectors")]
     other = {"speculative_model": "[ngram]", "threads": 1, "max_num_batched_tokens": 100}
     with (
         server_thread(model, enable_prompt_embeds=True) as server,

@@ -1,13 +1,16 @@
 """The audit's checks. Each sends requests, and applies rules to the replies."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from samebit.commands.audit import rules
-from samebit.commands.audit.context import CannotRunError
+from samebit.commands.audit.connection import RefusedError
+from samebit.commands.audit.deployment import CannotRunError
 from samebit.commands.audit.prompts import Prompts
-from samebit.commands.audit.requests import MAX_TOKENS, AuditRequest, Embeddings
+from samebit.commands.audit.requests import MAX_TOKENS, AuditRequest, Embeddings, VectorRequest
 from samebit.commands.audit.trial import Trial
+from samebit.commands.audit.vectors import VectorExchange
 
 
 def _sampled(prompts: Prompts, **changes: object) -> AuditRequest:
@@ -145,6 +148,49 @@ def sanity(trial: Trial, prompts: Prompts) -> None:
         trial.judge(rules.stops, *short)
 
 
+def vectors(trial: Trial, prompts: Prompts) -> None:
+    """Compares each text's embedding alone with the same text's in other company."""
+    _repeated_vectors(trial, prompts)
+    texts = prompts.mixed_lengths()
+    alone = [trial.embed(text, label=f"text {i}, alone") for i, text in enumerate(texts)]
+    orders = {
+        "a batch": texts,
+        "the batch reversed": texts[::-1],
+        "the batch sorted": sorted(texts, key=len),
+    }
+    for label, order in orders.items():
+        batch = trial.embed(*order, label=label)
+        for exchange in alone:
+            trial.judge(rules.equal_vectors, exchange, batch)
+    crowd = [VectorRequest(texts=(t,), label=f"text {i}, in a crowd") for i, t in enumerate(texts)]
+    for place in (0, 3):
+        crowd.insert(place, VectorRequest(texts=tuple(prompts.mixed_lengths())))
+    crowded = (exchange for exchange in trial.embed_concurrently(*crowd) if exchange.request.label)
+    for pair in zip(alone, crowded, strict=True):
+        trial.judge(rules.equal_vectors, *pair)
+    _encoded_vectors(trial, alone[0])
+
+
+def _repeated_vectors(trial: Trial, prompts: Prompts) -> None:
+    """Compares texts of several blocks in a cold, a warm and a partly warm prefix cache."""
+    text = prompts.passage(5)
+    longer = f"{text} {prompts.creative()}"
+    first = trial.embed(text, label="a long text", cache="text")
+    trial.judge(rules.equal_vectors, first, trial.embed(text, label="repeated", cache="text"))
+    warm = trial.embed(longer, label="continued, partly warm", cache="text")
+    trial.judge(rules.equal_vectors, trial.embed(longer, label="continued, cold"), warm)
+
+
+def _encoded_vectors(trial: Trial, as_float: VectorExchange) -> None:
+    with suppress(RefusedError):
+        encoded = trial.embed(*as_float.request.texts, label="as base64", encoding="base64")
+        if encoded.is_base64 or encoded.fault:
+            trial.judge(rules.equal_vectors, as_float, encoded)
+            trial.notes.append("Floats and base64 agree.")
+            return
+    trial.notes.append("The server gives no base64 to compare.")
+
+
 def _assorted(prompts: Prompts) -> dict[str, AuditRequest]:
     return {
         "a short prompt": AuditRequest.chat(prompts.creative()).replace(max_tokens=48),
@@ -162,11 +208,21 @@ def reference(trial: Trial, prompts: Prompts) -> None:
 def against(trial: Trial, prompts: Prompts) -> None:
     """Compares two servers. Only samebit promises a seed's sample under other settings."""
     requests, context = _assorted(prompts), trial.context
-    if context.against and context.target.owner == context.against.owner == "samebit":
+    if not context.server.generates:
+        _vectors_against(trial, prompts)
+        return
+    if context.against and context.target.owner == context.against.target.owner == "samebit":
         requests["seeded"] = _sampled(prompts)
     for name, request in requests.items():
         first = trial.send(request, f"{name}, first server")
         trial.judge(rules.equal, first, trial.send(request, f"{name}, second server", to="against"))
+
+
+def _vectors_against(trial: Trial, prompts: Prompts) -> None:
+    for number, text in enumerate(prompts.mixed_lengths()):
+        first = trial.embed(text, label=f"text {number}, first server")
+        second = trial.embed(text, label=f"text {number}, second server", to="against")
+        trial.judge(rules.equal_vectors, first, second)
 
 
 class Check(NamedTuple):
@@ -186,6 +242,9 @@ CHECKS = {
     "scoring": Check(scoring, "Scoring an answer gives the logprobs of decoding it."),
     "embeddings": Check(embeddings, "The cache tells E from -E."),
     "sanity": Check(sanity, "No answer is noise, loops or runs on."),
+    "vectors": Check(
+        vectors, "A vector has the same bits alone, repeated, batched and in a crowd."
+    ),
     "reference": Check(reference, "The logprobs are those of the reference."),
     "against": Check(against, "Both servers give the same answers."),
 }

@@ -2,28 +2,28 @@
 
 from dataclasses import dataclass
 
+from samebit.commands.audit.deployment import CannotRunError, Deployment
 from samebit.commands.audit.reference import Reference
-from samebit.commands.audit.requests import MAX_WIDTH, AuditRequest
+from samebit.commands.audit.requests import MAX_WIDTH, BaseRequest
 from samebit.commands.audit.target import Target
-from samebit.errors import SamebitError
-
-
-class CannotRunError(SamebitError):
-    """A check is skipped because it lacks something, which the message names."""
 
 
 @dataclass
 class AuditContext:
     """What all checks share: the audited server, a second server and a reference model."""
 
-    target: Target
-    against: Target | None = None
+    server: Deployment
+    against: Deployment | None = None
     reference: Reference | None = None
     hidden_size: int | None = None
 
-    def target_of(self, request: AuditRequest) -> Target:
+    @property
+    def target(self) -> Target:
+        return self.server.target
+
+    def server_of(self, request: BaseRequest) -> Deployment:
         if request.to == "url":
-            return self.target
+            return self.server
         if self.against is None:
             raise CannotRunError("It needs a second server, from --against.")
         return self.against

@@ -29,6 +29,7 @@ class Grade(BaseModel):
     reason: str
     token: int | None = None  # the first that differs: in text, or else in its logprobs
     shift: float | None = None  # the most that the logprob of a likeliest token moved
+    distance: float | None = None  # between two vectors, as a share of the larger norm
 
 
 def skipped(reason: str) -> Grade:

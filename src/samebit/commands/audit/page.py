@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jinja2
 
 from samebit.commands.audit.answers import Answer, Token
+from samebit.commands.audit.distances import MAX_DRIFT_DISTANCE, MAX_ROUNDING_DISTANCE
 from samebit.commands.audit.grading import MAX_ROUNDING_SHIFT, Verdict, severity
 from samebit.commands.audit.report import Finding, Report
 
@@ -47,6 +48,7 @@ def render(report: Report) -> str:
         report=report,
         overall=_overall(report),
         line=MAX_ROUNDING_SHIFT,
+        distances=(MAX_DRIFT_DISTANCE, MAX_ROUNDING_DISTANCE),
         sides=_sides,
         bars=_bars,
         steps=_steps,

@@ -47,6 +47,12 @@ class Prompts:
         lines = (f"{start} {thing}." for thing in self._random.sample(_THINGS, 5))
         return f"Copy this text exactly.\n\n{' '.join(lines)}"
 
+    def mixed_lengths(self) -> list[str]:
+        """Returns unlike texts of 3 to about 110 tokens: some embedding models take only 128."""
+        pick = self._random.choice
+        few_words = f"{self._random.randrange(2, 99)} {pick(_THINGS)}"
+        return [self.creative(), self.passage(6), few_words, self.copying(), self.passage(1)]
+
     def short_questions(self) -> list[str]:
         a, b = self._random.randrange(2, 9), self._random.randrange(2, 9)
         country = self._random.choice(_COUNTRIES)

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from samebit.commands.audit.answers import Answer
+from samebit.commands.audit.distances import Excerpt
 from samebit.commands.audit.grading import Grade, Verdict
 from samebit.commands.audit.trial import Case
 from samebit.errors import ConfigError, brief
@@ -26,6 +27,7 @@ class Finding(Grade):
     """A check's worst result, with the smallest case that was found to reproduce it."""
 
     answers: dict[str, Answer]
+    vectors: dict[str, Excerpt] = {}
     case: Case
 
 
@@ -45,6 +47,7 @@ class Server(BaseModel):
     url: str
     model: str | None = None
     system_fingerprint: str | None = None
+    embedding_model: str | None = None
 
 
 class Report(BaseModel):

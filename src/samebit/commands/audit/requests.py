@@ -1,6 +1,7 @@
-"""The requests that checks send. `Target` translates them into each server's dialect."""
+"""The requests that checks send. `Target` and `Embedder` put them in a server's dialect."""
 
 import base64
+import secrets
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -43,13 +44,32 @@ class Embeddings(StrictModel):
         return base64.b64encode(write_torch_tensor(rows.astype(np.float32))).decode()
 
 
-class AuditRequest(StrictModel):
-    """One request of an audit, in a form that is independent of the server."""
+class BaseRequest(StrictModel):
+    """What any request of an audit has, in a form that is independent of the server."""
 
     label: str = Field("", max_length=80)  # identifies it within a case
     to: Literal["url", "against"] = "url"
     # Requests with the same name share a prefix cache that starts empty. None: a cold cache.
     cache: str | None = Field(None, max_length=80)
+
+    def replace(self, **changes: object) -> Self:
+        """Returns a validated copy with some fields changed."""
+        return self.model_validate(dict(self) | changes)
+
+    def salt(self, trial_salt: str) -> str:
+        """Returns the `cache_salt` that gives the request its cache within a trial."""
+        return secrets.token_hex(16) if self.cache is None else trial_salt + self.cache
+
+
+class VectorRequest(BaseRequest):
+    """A request for the embedding vectors of some texts."""
+
+    texts: tuple[Text, ...] = Field(min_length=1, max_length=16)
+    encoding: Literal["float", "base64"] = "float"
+
+
+class AuditRequest(BaseRequest):
+    """A request to generate text."""
 
     messages: tuple[Message, ...] | None = Field(None, min_length=1, max_length=16)
     prompt: Text | None = None
@@ -76,10 +96,6 @@ class AuditRequest(StrictModel):
         roles = ("user", "assistant")
         messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(turns)]
         return cls.model_validate({"messages": messages})
-
-    def replace(self, **changes: object) -> Self:
-        """Returns a validated copy with some fields changed."""
-        return self.model_validate(dict(self) | changes)
 
     @property
     def plain_prompt(self) -> str:

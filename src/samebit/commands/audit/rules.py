@@ -1,14 +1,16 @@
 """The rules that grade replies. A rule only reads replies, and sends no request."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import combinations, takewhile
 from statistics import fmean
 from typing import NamedTuple
 
 from samebit.commands.audit.answers import Answer
 from samebit.commands.audit.collapse import sign_of_a_loop, sign_of_noise
-from samebit.commands.audit.context import AuditContext, CannotRunError
+from samebit.commands.audit.context import AuditContext
+from samebit.commands.audit.deployment import CannotRunError
+from samebit.commands.audit.distances import Excerpt, compare_vectors, excerpts
 from samebit.commands.audit.grading import (
     MAX_ROUNDING_SHIFT,
     Grade,
@@ -20,6 +22,7 @@ from samebit.commands.audit.grading import (
     skipped,
 )
 from samebit.commands.audit.requests import AuditRequest
+from samebit.commands.audit.vectors import VectorExchange
 from samebit.errors import brief
 
 _COINCIDENCE = 1e-9  # two samples are not equal by chance if each is less likely than this
@@ -53,6 +56,7 @@ class RuleResult(NamedTuple):
 
     grade: Grade
     shown: dict[str, Answer]  # one or two, by their labels
+    vectors: Mapping[str, Excerpt] = {}  # in their place, if vectors were compared
 
 
 def _result(grade: Grade, *exchanges: Exchange) -> RuleResult:
@@ -61,7 +65,7 @@ def _result(grade: Grade, *exchanges: Exchange) -> RuleResult:
 
 def equal(context: AuditContext, first: Exchange, second: Exchange) -> RuleResult:
     """Requires two replies to have the same tokens and logprobs."""
-    penalised = any(context.target_of(exchange.request).penalises for exchange in (first, second))
+    penalised = any(context.server_of(e.request).target.penalises for e in (first, second))
     is_greedy = first.request.temperature == 0 and not penalised
     grade = compare(first.answer, second.answer, is_greedy=is_greedy)
     lengths = [first.answer.prompt_tokens, second.answer.prompt_tokens]
@@ -103,7 +107,7 @@ def follows_embeddings(
     rows = plus.request.embeddings and plus.request.embeddings.rows
     if plus.answer.prompt_tokens not in (None, rows):
         return _result(skipped(_NO_EMBEDDINGS))
-    grade, shown = equal(context, cold, minus)
+    grade, shown, _ = equal(context, cold, minus)
     if minus.cached and not plus.cached:  # E and -E differ from the first row on
         reason = f"After E, the embeddings -E found {minus.cached} tokens in the cache."
     elif not is_like_plus(minus):
@@ -221,6 +225,17 @@ def _by_text(ours: Answer) -> Grade:
     return Grade.model_validate({"verdict": verdict, "reason": reason, "token": strays[0]})
 
 
+def equal_vectors(
+    context: AuditContext, alone: VectorExchange, other: VectorExchange
+) -> RuleResult:
+    """Requires the one text of `alone` to get the same bits in `other`, wherever it is there."""
+    if fault := alone.fault or other.fault:
+        return RuleResult(corrupt(fault), {})
+    (text,) = alone.request.texts
+    grade = compare_vectors(alone.vectors[0], other.vectors, other.request.texts.index(text))
+    return RuleResult(grade, {}, excerpts(text, alone, other))
+
+
 Rule = Callable[..., RuleResult]
 
 # Reports store these names, so they cannot change.
@@ -234,4 +249,5 @@ RULES: dict[str, Rule] = {
     "sane": sane,
     "stops": stops,
     "agrees_with_reference": agrees_with_reference,
+    "equal_vectors": equal_vectors,
 }

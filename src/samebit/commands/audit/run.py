@@ -1,8 +1,8 @@
 """Runs an audit's checks in turn, and keeps their results even if a later step fails."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from samebit.commands.audit.checks import CHECKS
 from samebit.commands.audit.connection import Connection, RefusedError
-from samebit.commands.audit.context import AuditContext, CannotRunError
+from samebit.commands.audit.context import AuditContext
+from samebit.commands.audit.deployment import CannotRunError, Deployment
 from samebit.commands.audit.grading import severity
 from samebit.commands.audit.prompts import Prompts
 from samebit.commands.audit.reference import Reference
 from samebit.commands.audit.report import CheckResult, Comparison, Finding, Report, Server
 from samebit.commands.audit.shrink import shrink
-from samebit.commands.audit.target import Target
 from samebit.commands.audit.trial import Outcome, Trial
 from samebit.errors import ConfigError, InvalidRequestError, SamebitError, brief, did_you_mean
 
@@ -25,11 +25,12 @@ INTERRUPTED = "The audit was interrupted."
 
 
 class Address(NamedTuple):
-    """The connection to a server and the model to request, before it is probed as a `Target`."""
+    """The connection to a server and the model to request, before it is probed."""
 
     connection: Connection
     model: str | None
     recorded: str | None = None  # a replayed report's model: the default, if the server lists it
+    recorded_embedder: str | None = None
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,12 @@ def run_audit(plan: Plan, on_check: Callable[[Report, str], None] = lambda *_: N
     )
     try:
         with ExitStack() as stack:
-            context = AuditContext(_probe(plan.server, report.server), hidden_size=plan.hidden_size)
+            context = AuditContext(
+                stack.enter_context(_probed(plan.server, report.server)),
+                hidden_size=plan.hidden_size,
+            )
             if plan.against and report.against:
-                context.against = _probe(plan.against, report.against)
+                context.against = stack.enter_context(_probed(plan.against, report.against))
             if plan.reference:
                 context.reference = stack.enter_context(closing(Reference(plan.reference)))
             for result in report.checks:
@@ -121,10 +125,15 @@ def run_audit(plan: Plan, on_check: Callable[[Report, str], None] = lambda *_: N
     return report
 
 
-def _probe(address: Address, server: Server) -> Target:
-    target = Target.probe(*address)
-    server.model, server.system_fingerprint = target.model, target.fingerprint
-    return target
+@contextmanager
+def _probed(address: Address, server: Server) -> Iterator[Deployment]:
+    """Yields the server's models, and names in `server` those that the audit came to use."""
+    deployment = Deployment(*address)
+    server.model, server.system_fingerprint = deployment.model, deployment.fingerprint
+    try:
+        yield deployment
+    finally:
+        server.embedding_model = deployment.found_embedder
 
 
 def _run_check(
@@ -153,7 +162,10 @@ def _run_check(
         elif worst.result.grade.verdict == "skipped" or is_replay:
             result.verdict, result.reason = worst.result.grade.verdict, worst.result.grade.reason
         else:
-            result.verdict, result.reason = "exact", CHECKS[result.name].claim
+            result.verdict, result.reason = (
+                "exact",
+                " ".join([CHECKS[result.name].claim, *trial.notes]),
+            )
     return worst if result.finding else None
 
 
@@ -163,10 +175,12 @@ def _shrink_finding(context: AuditContext, worst: Outcome, result: CheckResult) 
 
 
 def _badness(outcome: Outcome) -> tuple[int, float]:
-    return severity(outcome.result.grade.verdict), outcome.result.grade.shift or 0
+    grade = outcome.result.grade
+    return severity(grade.verdict), grade.shift or grade.distance or 0
 
 
 def _note_finding(outcome: Outcome, result: CheckResult) -> None:
-    case, (grade, answers) = outcome
-    result.finding = Finding(case=case, answers=answers, **dict(grade))
-    result.verdict, result.reason = grade.verdict, f"{' | '.join(answers)}: {grade.reason}"
+    case, (grade, answers, vectors) = outcome
+    result.finding = Finding(case=case, answers=answers, vectors=dict(vectors), **dict(grade))
+    labels = " | ".join(answers or case.subjects)
+    result.verdict, result.reason = grade.verdict, f"{labels}: {grade.reason}"

@@ -1,7 +1,6 @@
 """Probes which extensions of OpenAI's API a server accepts, and builds its request bodies."""
 
 import json
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -20,9 +19,13 @@ _HELLO = AuditRequest.chat("Hello").replace(max_tokens=1)
 _REPETITIVE = AuditRequest.chat("Write ten short sentences about the sea, and what is in the sea.")
 
 
+class NoGenerationError(RemoteError):
+    """The model refuses both chats and completions."""
+
+
 @dataclass(frozen=True)
 class Target:
-    """A server under audit, with the features that it was found to support."""
+    """A generating model under audit, with the features that it was found to support."""
 
     connection: Connection
     model: str
@@ -35,15 +38,15 @@ class Target:
     penalises: bool = False  # a default penalty makes greedy answers skip the likeliest token
 
     @classmethod
-    def probe(cls, connection: Connection, model: str | None, recorded: str | None) -> Self:
+    def probe(cls, connection: Connection, model: str, card: Json) -> Self:
         """Detects the server's features with a few small requests."""
         with remote_errors(connection.url):
-            target = cls(connection, *_find_model(connection, model, recorded), has_chat=True)
+            target = cls(connection, model, card, has_chat=True)
             try:
                 reply = connection.fetch(target._call(_HELLO, ""))
             except RefusedError as refusal:
                 if not (target := replace(target, has_chat=False))._takes_hello():
-                    raise RemoteError(str(refusal)) from refusal
+                    raise NoGenerationError(str(refusal)) from refusal
                 reply = connection.fetch(target._call(_HELLO, ""))
         fingerprint = reply.get("system_fingerprint")
         target = replace(target, fingerprint=fingerprint if isinstance(fingerprint, str) else None)
@@ -95,9 +98,7 @@ class Target:
         body = {"model": self.model} | request.model_dump(include=always)
         body |= request.model_dump(include=given, exclude_defaults=True)
         if self.takes_salts:
-            body["cache_salt"] = (
-                secrets.token_hex(16) if request.cache is None else salt + request.cache
-            )
+            body["cache_salt"] = request.salt(salt)
         if self.owner == "llamacpp":
             body["cache_prompt"] = request.cache is not None
         is_optional = bool(request is _HELLO or request.n or request.echo or not request.messages)
@@ -111,23 +112,6 @@ class Target:
                 "/v1/completions", body | {"prompt_embeds": request.embeddings.payload()}, True
             )
         return Call("/v1/completions", body | {"prompt": request.plain_prompt}, is_optional)
-
-
-def _find_model(
-    connection: Connection, model: str | None, recorded: str | None
-) -> tuple[str, Json]:
-    try:
-        cards = {card["id"]: card for card in connection.fetch(Call("/v1/models"))["data"] or ()}
-    except RefusedError as refusal:
-        if model is None:
-            raise RemoteError(f"{refusal} Check the URL, or name a model.") from refusal
-        cards = {}
-    default = recorded if recorded in cards else next(iter(cards), None)
-    if not isinstance(name := model or default, str):
-        raise RemoteError(f"{connection.url} lists no model. Name one.")
-    # llama.cpp answers to any name, and lists just one.
-    first: Json = next(iter(cards.values()), {})
-    return name, cards.get(name, {"owned_by": first.get("owned_by")})
 
 
 def _schema_of(connection: Connection) -> str:
