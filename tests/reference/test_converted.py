@@ -16,7 +16,8 @@ from tests.support.transformers import mean_difference
 
 pytestmark = [pytest.mark.reference, pytest.mark.xdist_group("converted")]
 
-IDS = token_ids(0, 300)
+TOKENS = 272  # of the tokenizer, to which Gemma's converter cuts its tables
+IDS = [token % TOKENS for token in token_ids(0, 300)]
 # A GGUF cannot state the tiny configs' values of these.
 STATED = {
     "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
@@ -27,8 +28,8 @@ STATED = {
         "query_pre_attn_scalar": 20,
     },
 }
-for _gemma in ("gemma3_text", "gemma4_text"):  # its converter cuts the table to the tokenizer
-    STATED[_gemma] = STATED.get(_gemma, {}) | {"vocab_size": 272, "vocab_size_per_layer_input": 272}
+for _gemma in ("gemma3_text", "gemma4_text"):
+    STATED.setdefault(_gemma, {}).update(vocab_size=TOKENS, vocab_size_per_layer_input=TOKENS)
 WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
