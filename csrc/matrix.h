@@ -53,9 +53,9 @@ class Matrix {
   bool has_integer_layout() const;
   // Returns how many rows of `row_size` make `size`, and checks that they lie within the matrix.
   int count_rows(int first_output, size_t size, size_t row_size) const;
+  void move_to_arena();
   // Compresses the matrix into the arena, or returns false if too many segments are incompressible.
   // See kernels/compressed.h.
-  void move_to_arena();
   bool compress();
   // Copies bytes into the arena.
   std::byte* copy_to_arena(std::span<const std::byte> bytes);

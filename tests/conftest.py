@@ -1,5 +1,7 @@
 import os
+import random
 import signal
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -8,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from samebit import LLM
 from samebit.backends.cpu import _native, selection, self_check
+from samebit.engine.inputs import seeds
 from samebit.policy import screening
 from tests.support.checkpoints import ALL_FAMILIES, tiny_config, write_checkpoint
 
@@ -41,6 +44,13 @@ def one_self_check_for_each_backend():
 
     with mock.patch.object(selection, "failing_kernels", failing_kernels):
         yield
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(request, monkeypatch):
+    """Requests without a seed get the same ones in every run, so that no test fails by chance."""
+    source = SimpleNamespace(randbits=random.Random(request.node.nodeid).getrandbits)
+    monkeypatch.setattr(seeds, "secrets", source)
 
 
 @pytest.fixture(autouse=True)

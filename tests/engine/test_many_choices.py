@@ -23,7 +23,7 @@ def test_the_salt_and_the_prompt_are_hashed_once_for_all_choices(llm):
 def test_choices_that_never_get_their_turn_cost_nothing(tiny):
     async def main(engine):
         with Turnstile(internals(engine)) as turnstile:
-            outputs = engine.generate("a", SamplingParams(n=1000), "many")
+            outputs = engine.generate("a", SamplingParams(n=1000, ignore_eos=True), "many")
             first = asyncio.ensure_future(anext(outputs))
             await asyncio.to_thread(turnstile.hold_at, 1)
             assert internals(engine).load().waiting == 1000 - MAX_QUEUED

@@ -1,5 +1,7 @@
 """FP8 checkpoints in each published layout, and their dequantised twins."""
 
+from copy import deepcopy
+
 import ml_dtypes
 import numpy as np
 
@@ -73,4 +75,4 @@ def quantize(config, tensors, layout):
         stored[f"{module}.input_scale"] = np.ones(1, np.float32)
         twin[name] = stored[name].astype(np.float32) * each
     stored["model.layers.0.self_attn.k_scale"] = np.ones((), np.float32)
-    return config | {"quantization_config": settings}, stored, twin
+    return config | {"quantization_config": deepcopy(settings)}, stored, twin
