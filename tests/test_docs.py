@@ -51,7 +51,7 @@ def test_the_page_of_vllms_options_is_what_make_docs_writes():
 
 
 def test_every_request_field_is_documented():
-    text = "".join(map(page, ("sampling.md", "http.md", "python.md", "embeddings.md")))
+    text = "".join(map(page, ("sampling.md", "http.md", "python.md", "../guides/embeddings.md")))
     fields = {*ChatBody.model_fields, *CompletionBody.model_fields}
     fields |= {*ResponsesBody.model_fields, *MessagesBody.model_fields}
     fields |= {name for body in POOLING_BODIES.values() for name in body.model_fields}

@@ -120,7 +120,7 @@ def test_prompts_come_from_the_checkpoint(tmp_path):
         wanted = [llm.get_tokenizer().encode(text) for text in ("ask: a", "say: a", "so a")]
         assert [ids("query"), ids("document"), ids(None)] == wanted
         assert llm.score("a", "a")[0].prompt_token_ids == wanted[0] + wanted[1]
-        with pytest.raises(InvalidRequestError, match="no prompt 'qeury'. Did you mean 'query'"):
+        with pytest.raises(InvalidRequestError, match=r"no prompt 'qeury'. Did you mean 'query'"):
             ids("qeury")
 
 
@@ -202,7 +202,7 @@ def test_bad_calls_are_refused_by_name(opened, kind, call, message):
 
 
 def test_a_model_that_generates_names_the_remedy(llm):
-    with pytest.raises(InvalidRequestError, match="--extra-model.*--convert embed"):
+    with pytest.raises(InvalidRequestError, match=r"--extra-model.*--convert embed"):
         llm.embed("a")
 
 

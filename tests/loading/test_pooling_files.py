@@ -123,7 +123,8 @@ def test_each_way_to_declare_qwens_reranker_gives_the_same_scores(pooling_models
         "1/config.json": {"true_token_id": yes, "false_token_id": no},
         "tokenizer_config.json": {"chat_template": QWEN3_PAIR_TEMPLATE},
     }
-    assert outcome(declared := edited("qwen3 reranker", files))[0] == scores
+    declared = edited("qwen3 reranker", files)
+    assert outcome(declared)[0] == scores
     with LLM(declared, runner="generate") as llm:
         assert llm.generate("a", SamplingParams(max_tokens=1))[0].outputs[0].token_ids
 

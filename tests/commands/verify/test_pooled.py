@@ -78,4 +78,4 @@ def test_a_batch_mixes_models_resumes_and_verifies(tiny, flags, records, verify,
     for row, record, key in zip(rows, records, ("data", "results", "data"), strict=False):
         assert row["response"]["body"][key] == record["response"][key]
     assert verify(rows, *flags) == [AUTHENTIC] * 4, verify.rows
-    assert run(["run-batch", str(tiny), "-i", str(source), "-o", str(target), *flags[:2]]) == 2
+    assert run(["run-batch", str(tiny), "-i", str(source), "-o", str(target), *flags[:2]]) == 1
