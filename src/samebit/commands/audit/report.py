@@ -27,7 +27,7 @@ class Finding(Grade):
     """A check's worst result, with the smallest case that was found to reproduce it."""
 
     answers: dict[str, Answer]
-    vectors: dict[str, Excerpt] = {}
+    vectors: dict[str, Excerpt] = Field(default_factory=dict)
     case: Case
 
 
