@@ -13,6 +13,7 @@ from tests.support.payloads import npy_payload
 MIB = 2**20
 DROPPED = "~"  # the tiny tokenizer drops it, so a run of them has no token to cut it at
 TOKENIZE, DETOKENIZE = "/tokenize", "/detokenize"
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 
 # "smol" is SmolLM2-135M, with 8,192 tokens of context. "tiny" has a token for each byte and 32,768
 # of context, and is for cases in which a real model's own steps would hide the server's work.
@@ -343,4 +344,41 @@ def agents() -> Iterator[Case]:
     )
 
 
-CASES = [*agents(), *options(), *bodies(), *prompts(), *choices(), *grammars(), *replies()]
+def pooling() -> Iterator[Case]:
+    """The tiny model's server also has a tiny embedder and reranker, with 300 tokens of context."""
+    cut = {"truncate_prompt_tokens": -1}
+
+    def texts(count: int, words: int = 1) -> list[str]:
+        return [f"{number} " + "a " * words for number in range(count)]
+
+    def embed(given: object, **fields) -> dict:
+        return {"model": "embedder", "input": given} | fields
+
+    def rerank(query: str, documents: list[str], **fields) -> dict:
+        return {"model": "reranker", "query": query, "documents": documents} | fields
+
+    yield from edge("texts to embed", "tiny", lambda n: embed(texts(n, 290)), 4096, EMBEDDINGS)
+    yield from edge("documents", "tiny", lambda n: rerank("a", texts(n)), 4096, RERANK)
+    for name, body, status in (
+        ("a long text to embed", lambda: embed(LONG_TEXT), 400),
+        ("the start of a long text", lambda: embed(LONG_TEXT, **cut), 200),
+        ("the end of a long text", lambda: embed(LONG_TEXT, truncation_side="left", **cut), 200),
+        ("many long texts to embed", lambda: embed(texts(4096, 3000), **cut), 200),
+        ("a long list of ids to embed", lambda: embed([0, *[5] * 10**6, 2]), 400),
+    ):
+        yield Case(name, "tiny", body, {status}, EMBEDDINGS)
+    for name, body, status in (
+        ("a long query", lambda: rerank(LONG_TEXT, texts(4096)), 400),
+        ("a long query that is cut", lambda: rerank(LONG_TEXT, texts(4096), **cut), 200),
+        ("a long document", lambda: rerank("a", [LONG_TEXT], max_tokens_per_doc=100), 200),
+    ):
+        yield Case(name, "tiny", body, {status}, RERANK)
+    yield Case(
+        "16 lists to embed at once",
+        *("tiny", lambda: embed(texts(4096, 50)), {200, 429}, EMBEDDINGS),
+        copies=16,
+    )
+
+
+GROUPS = (pooling, agents, options, bodies, prompts, choices, grammars, replies)
+CASES = [case for group in GROUPS for case in group()]

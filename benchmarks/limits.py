@@ -32,6 +32,7 @@ from samebit.entrypoints.server.connection import SEND_SECONDS
 from tests.support.answers import SMOL
 from tests.support.checkpoints import tiny_config, write_checkpoint
 from tests.support.http import head, open_request, open_socket
+from tests.support.pooling import KINDS, extra_models
 from tests.support.servers import metrics, server_process, wait_until
 from tests.support.tokenizers import write_byte_level
 from tests.support.tools import TEMPLATE
@@ -63,10 +64,10 @@ def capped_server(model: Model) -> Iterator:
         flags = [SMOL, "--enable-prompt-embeds"]
         if model == "tiny":
             config = tiny_config(max_position_embeddings=2**15)
+            extra = {kind: KINDS[kind][0](Path(folder, kind)) for kind in ("bert", "bert reranker")}
             flags = [
-                write_checkpoint(Path(folder), config, None, write_tokenizer),
-                "--chat-template",
-                TEMPLATE,
+                write_checkpoint(Path(folder, "tiny"), config, None, write_tokenizer),
+                *("--chat-template", TEMPLATE, "--extra-model", *extra_models(extra)),
             ]
         with server_process(
             *(*flags, "--uvicorn-log-level", "warning", "--disable-log-requests"),

@@ -11,9 +11,11 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from samebit import LLM
 from tests.support.adapters import adapter_tensors, write_adapter
 from tests.support.answers import SMOL
 from tests.support.http import COMPLETIONS, joined, post
+from tests.support.pooling import TEXTS, extra_models, results
 from tests.support.processes import assert_all_end, descendants
 from tests.support.real import smol
 from tests.support.servers import metrics, server_process, server_thread, wait_until
@@ -86,6 +88,18 @@ def test_sixteen_streams_are_unchanged_when_a_replica_dies(tmp_path):
             assert joined(chunks) == undisturbed["choices"]
             assert chunks[-1]["system_fingerprint"] == undisturbed["system_fingerprint"]
     assert joined(replies[8])[0]["stop_reason"] == "9" * 44
+
+
+def test_replicas_embed_as_one_process_does_beside_an_extra_model(pooling_models):
+    embedder, texts = pooling_models["bert"], [f"{n} {text}" for n in range(40) for text in TEXTS]
+    with LLM(embedder) as llm:
+        expected = results(llm, texts).tolist()
+    reranker = extra_models(pooling_models)[1]
+    with server_process(embedder, "-dp", 2, "--extra-model", reranker) as server:
+        reply = server.http.post("/v1/embeddings", json={"input": texts}).json()
+        assert [item["embedding"] for item in reply["data"]] == expected
+        ranking = {"model": "reranker", "query": "a", "documents": TEXTS}
+        assert len(server.http.post("/v1/rerank", json=ranking).json()["results"]) == len(TEXTS)
 
 
 def test_replicas_of_ranks_reach_nothing_outside_and_die_with_the_server(tiny, tmp_path):

@@ -27,6 +27,7 @@ from tests.support.checkpoints import tiny_config, tiny_tensors, write_checkpoin
 from tests.support.combinations import FIRED, check_many
 from tests.support.http import COMPLETIONS, post
 from tests.support.memory import WIDE_TOKEN_BYTES, fill_pool, write_wide_checkpoint
+from tests.support.pooling import KINDS, results
 from tests.support.processes import assert_all_end, descendants
 from tests.support.quantized import LAYOUTS, quantize
 from tests.support.servers import server_process, wait_until
@@ -76,6 +77,18 @@ def test_fp8_scales_are_split_with_their_rows(reused_ranks, tmp_path, layout):
             assert [*map(answer, run(llm, requests))] == alone(
                 folder, requests, kv_cache_dtype="fp8"
             )
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3 reranker"])
+def test_a_decoder_pools_on_ranks_as_in_one_process(reused_ranks, pooling_models, kind):
+    folder, settings = pooling_models[kind], KINDS[kind][1]
+    with LLM(folder, **settings) as whole, LLM(folder, tensor_parallel_size=2, **settings) as split:
+        assert results(split).tobytes() == results(whole).tobytes()
+
+
+def test_an_encoder_refuses_ranks(reused_ranks, pooling_models):
+    with pytest.raises(ConfigError, match="this model allows 1"):
+        LLM(pooling_models["bert"], tensor_parallel_size=2)
 
 
 def test_each_rank_has_a_pool_of_the_given_size_and_gives_it_back(

@@ -65,7 +65,7 @@ def test_every_field_of_the_models_input_is_in_the_key():
     span = EmbeddingSpan(0, 1, b"1234")
     given = ModelInput(0, (1, 2), (span,), "adapter")
     spans = {"start": 1, "end": 2, "data": b"1235"}
-    others = {"start": 16, "token_ids": (1, 3), "embeddings": (), "adapter": None}
+    others = {"start": 16, "token_ids": (1, 3), "embeddings": (), "adapter": None, "second_text": 1}
     assert list(others) == [field.name for field in dataclasses.fields(ModelInput)]
     assert list(spans) == [field.name for field in dataclasses.fields(EmbeddingSpan)]
     changes = [

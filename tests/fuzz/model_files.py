@@ -8,17 +8,21 @@ import numpy as np
 import safetensors
 from safetensors.numpy import save
 
-from samebit import ModelError
+from samebit import ConfigError, ModelError
 from samebit.loading.checkpoint import INDEX_FILE, read_checkpoint
 from samebit.loading.formats.packed import PackedLayout
+from samebit.loading.hub import ModelSource
 from samebit.loading.lora import read_adapter
 from samebit.loading.model_config import read_settings
+from samebit.loading.pooling import PoolingOptions, vector_size
 from samebit.loading.quantization import parse_quantization
+from samebit.loading.sources import settings_of
 from samebit.sampling_params import SamplingParams
 from tests.fuzz.targets import any_json, folder_for, target, written
 from tests.support.adapters import adapter_tensors, write_adapter
 from tests.support.checkpoints import ALL_FAMILIES, tiny_config
 from tests.support.packed import GPTQ_MODEL, KINDS
+from tests.support.pooling import write_encoder, write_modules
 from tests.support.quantized import LAYOUTS
 from tests.support.unloaded import cache_specs
 
@@ -26,6 +30,10 @@ TENSORS = {"a": np.arange(6, dtype="<f4").reshape(2, 3), "b": np.ones(4, "<f2")}
 FILE = save(TENSORS, {"format": "pt"})
 DATA_START = 8 + int.from_bytes(FILE[:8], "little")
 MODULES = [f"model.layers.{i}.self_attn.{name}_proj" for i in (0, 1) for name in "qv"]
+EMBEDDER_FILES = (
+    *("config.json", "modules.json", "1_Pooling/config.json", "2_Dense/config.json"),
+    *("sentence_bert_config.json", "config_sentence_transformers.json"),
+)
 ADAPTER = {"peft_type": "LORA", "r": 5, "lora_alpha": 12, "target_modules": ["q_proj", "v_proj"]}
 
 
@@ -85,6 +93,28 @@ def generation_configs(data):
     settings = read_settings(folder, {})
     SamplingParams(**{"max_tokens": None, **settings.sampling_defaults})
     assert all(type(token_id) is int and token_id >= 0 for token_id in settings.eos_token_ids)
+
+
+@cache
+def embedder_files():
+    folder = write_encoder(folder_for("embedder"))
+    write_modules(folder, after=("Dense", "Normalize"), prompts={"query": "a"}, truncate_dim=8)
+    return {name: json.loads((folder / name).read_text()) for name in EMBEDDER_FILES}
+
+
+@target(
+    embedder_files(),
+    refusal=(ModelError, ConfigError),
+    shape=lambda files: isinstance(files, dict) and files.keys() == set(EMBEDDER_FILES),
+)
+def embedder_configs(files):
+    """Files that are accepted give vectors of some length, or one score."""
+    for name, value in files.items():
+        written(folder_for("embedder") / name, json.dumps(value).encode())
+    source = ModelSource(str(folder_for("embedder")))
+    settings = settings_of(source, {}, options=PoolingOptions("pooling"))
+    size = vector_size(pooling := settings.pooling, settings.config.hidden_size)
+    assert 0 < (pooling.dimensions or size) <= size and settings.config.context_limit > 0
 
 
 @target(

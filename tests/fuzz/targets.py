@@ -23,6 +23,7 @@ GROUPS = (
     "records",
     "replies",
     "requests",
+    "translations",
 )
 _SOURCE = str(Path(samebit.__file__).parent)
 _TARGETS = {}

@@ -108,7 +108,7 @@ def test_tuning_beyond_our_range_and_options_hidden_in_a_value(serve):
 
 
 def test_a_config_file_takes_the_same_flags(serve, tmp_path, caplog):
-    (path := tmp_path / "c.yaml").write_text("async-scheduling: true\nrunner: generate")
+    (path := tmp_path / "c.yaml").write_text("async-scheduling: true\nload-format: auto")
     assert serve(f"m --config {path}")[0] == 0 and len(caplog.messages) == 2
     path.write_text("prot: 1\nhots: a")
     assert all(name in serve(f"m --config {path}")[1] for name in ("'port'", "'host'"))
@@ -144,8 +144,8 @@ def test_a_scripts_parser_takes_vllms_flags_and_passes_them_on():
     )
     expected = EngineArgs(max_model_len=1000, hf_overrides={})
     assert EngineArgs(**vars(parsed)) == EngineArgs.from_cli_args(parsed) == expected
-    with pytest.raises(ConfigError, match="--runner 'pooling'"):
-        EngineArgs.from_cli_args(parser.parse_args(["--runner", "pooling"]))
+    with pytest.raises(ConfigError, match="--load-format 'dummy'"):
+        EngineArgs.from_cli_args(parser.parse_args(["--load-format", "dummy"]))
 
 
 def test_a_token_is_not_shown():

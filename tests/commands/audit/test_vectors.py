@@ -63,7 +63,8 @@ def test_a_server_that_only_embeds_is_exact(audit, embedder, model):
         "vectors",
         "against",
     }
-    assert "does not generate" in audit.checks["cache"]["reason"] and len(verdicts) == len(CHECKS)
+    assert "does not generate" in audit.checks["cache"]["reason"]
+    assert verdicts.keys() == CHECKS.keys() - {"reference"}
 
 
 def test_the_embedder_is_found_among_several_models(audit, roomy, model, pooling_models, healthy):

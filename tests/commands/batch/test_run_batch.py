@@ -49,7 +49,7 @@ def test_a_bad_line_gives_an_error_row_and_the_rest_run(batch):
         '{"custom_id": "\udcff"}': "not valid text",
         json.dumps(entry("nan", temperature=float("nan"))): "NaN",
         json.dumps(entry(None)): "'custom_id' is required",
-        json.dumps(entry("url", "/v1/embeddings")): "/v1/chat/completions",
+        json.dumps(entry("url", "/v1/moderations")): "/v1/chat/completions",
         json.dumps(entry("field", temprature=1)): "Did you mean 'temperature'",
         json.dumps(entry("stream", stream=True)): "cannot stream",
         json.dumps(entry("model", model="gpt-4")): "does not exist",

@@ -140,7 +140,7 @@ def test_a_whole_reply_is_never_in_memory_as_json(server, path, scored):
 
 def test_a_large_reply_is_made_away_from_the_event_loop(server, monkeypatch):
     threads = {}
-    for name in ("_choice", "_logprob"):
+    for name in ("_choice", "logprob"):
         real = getattr(ChatReply, name)
 
         def watched(*arguments, real=real, name=name):
