@@ -50,8 +50,12 @@ class EncoderHead {
                             [&]<int Vectors>(int at) { score_tile<Queries, Vectors>(q, at); });
       });
     }
-    float denominators[kGroupQueries];
-    for (int q = 0; q < count; ++q) denominators[q] = weigh(scores_ + q * padded_, first + q);
+    float peaks[kGroupQueries], denominators[kGroupQueries];
+    for (int q = 0; q < count; ++q) peaks[q] = bias_and_mask(scores_ + q * padded_, first + q);
+    for (int q = 0; q < count; ++q) {
+      prefetch_next_head(first + q);
+      denominators[q] = weigh(scores_ + q * padded_, peaks[q]);
+    }
     std::memset(sums_, 0, count * width_ * sizeof(float));
     for (int from = 0; from < rows_; from += kSegment) {
       each_query_tile(count, [&]<int Queries>(int q) {
@@ -107,14 +111,29 @@ class EncoderHead {
                     SAMEBIT_INLINE { store(out + q * stride + v * kLanes, chains.sums[q][v]); });
   }
 
-  // Turns the scores of query `row` into exp(score - peak), and returns their sum.
-  float weigh(float* scores, int row) const {
+  // The thread's next task is most likely that head, and hardware does not foresee its reads.
+  SAMEBIT_INLINE void prefetch_next_head(int row) const {
+    float* const arrays[] = {args_.queries.data, args_.keys, args_.values, args_.out};
+    for (float* data : arrays) prefetch(at(data, row) + head_dim_, head_dim_ * sizeof(float));
+  }
+
+  // Finishes the scores of query `row`, and returns their peak.
+  float bias_and_mask(float* scores, int row) const {
     for (int i = 0; args_.distance_bias && i < rows_; i += kLanes)
       store(scores + i, load(scores + i) + load(biases_ + rows_ - row + i));
-    for (size_t i = rows_; i < padded_; ++i) scores[i] = -kInfinity;
-    const Vec peak = splat(maximum(scores, padded_));
+    constexpr float kLaneNumbers[kSumLanes] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                               8, 9, 10, 11, 12, 13, 14, 15};
+    float* const last = scores + padded_ - kSumLanes;
+    const Vec used = splat(static_cast<float>(scores + rows_ - last));
+    for (int i = 0; i < kSumLanes; i += kLanes)
+      store(last + i, if_less(load(kLaneNumbers + i), used, load(last + i), splat(-kInfinity)));
+    return maximum(scores, padded_);
+  }
+
+  // Turns scores into exp(score - peak), and returns their sum.
+  float weigh(float* scores, float peak) const {
     return lane_sum(rows_, [&](int i) SAMEBIT_INLINE {
-      const Vec weight = exp(load(scores + i) - peak);
+      const Vec weight = exp(load(scores + i) - splat(peak));
       store(scores + i, weight);
       return weight;
     });

@@ -53,10 +53,10 @@ inline float int8_weight(const PackedMatrix& matrix, int output, int input) {
   return static_cast<int8_t>(stored - kWeightOffset) * scales_at(matrix, panel, input)[lane];
 }
 
-// The scale also limits the sum of each adjacent pair to 127, so the rounded pair adds up to at
-// most 128. AVX2 adds a pair's products in 16 bits, and 128 * 255 does not saturate them. A
+// A group's scale also limits the sum of each adjacent pair to 127, so the rounded pair adds up to
+// at most 128. AVX2 adds a pair's products in 16 bits, and 128 * 255 does not saturate them. A
 // non-finite group gets a non-finite scale, and so non-finite products.
-SAMEBIT_INLINE inline float round_group(const float* __restrict x, int8_t* __restrict out) {
+SAMEBIT_INLINE inline float group_peak(const float* x) {
   const Vec zero = splat(0.0f);
   Vec largest = zero, probe = zero;
   SAMEBIT_UNROLL
@@ -65,19 +65,38 @@ SAMEBIT_INLINE inline float round_group(const float* __restrict x, int8_t* __res
     largest = max(largest, max(max(v, zero - v), max(pairs, zero - pairs)));
     probe = probe + pairs * zero;
   }
-  const Vec peaks = if_less(probe, splat(1.0f), largest, splat(kInfinity));
-  const float scale = int8_scale(max_lane(peaks)), inverse = 1.0f / scale;
-  for (int i = 0; i < kActivationGroup; ++i) out[i] = nearest_int8(x[i] * inverse);
-  return scale;
+  return max_lane(if_less(probe, splat(1.0f), largest, splat(kInfinity)));
 }
 
-// Quantizes a group, padded with zeros beyond `count`, and returns its scale.
-inline float round_activations(const float* x, int count, int8_t* out) {
-  if (count >= kActivationGroup) [[likely]]
-    return round_group(x, out);
-  float padded[kActivationGroup] = {};
-  std::memcpy(padded, x, count * sizeof(float));
-  return round_group(padded, out);
+// Some groups of a row, quantized. Each stage takes all of them, which hides its latency.
+struct RoundedGroups {
+  static constexpr int kMost = 16;
+
+  RoundedGroups(const float* __restrict x, int count) {
+    float inverses[kMost];
+    for (int g = 0; g < count; ++g) scales[g] = group_peak(x + g * kActivationGroup);
+    for (int g = 0; g < kMost; ++g) scales[g] = int8_scale(scales[g]);
+    for (int g = 0; g < kMost; ++g) inverses[g] = 1.0f / scales[g];
+    for (int g = 0; g < count; ++g, x += kActivationGroup) {
+      for (int i = 0; i < kActivationGroup; ++i) numbers[g][i] = nearest_int8(x[i] * inverses[g]);
+    }
+  }
+
+  alignas(kCacheLine) int8_t numbers[kMost][kActivationGroup];
+  float scales[kMost] = {};
+};
+
+// Calls take(first input, numbers, scale) for each group of a row. The last is padded with zeros.
+template <class Take>
+SAMEBIT_INLINE inline void round_activations(const float* row, int width, const Take& take) {
+  for (int input = 0; input < width;) {
+    const int whole = min(RoundedGroups::kMost, (width - input) / kActivationGroup);
+    float padded[kActivationGroup] = {};
+    if (!whole) std::memcpy(padded, row + input, (width - input) * sizeof(float));
+    const RoundedGroups rounded(whole ? row + input : padded, max(1, whole));
+    for (int g = 0; g < max(1, whole); ++g, input += kActivationGroup)
+      take(input, rounded.numbers[g], rounded.scales[g]);
+  }
 }
 
 template <int Count>

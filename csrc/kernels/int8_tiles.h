@@ -48,12 +48,12 @@ struct Int8Tiles {
   static const std::byte* prepare(ThreadPool& pool, Rows x, const PackedMatrix&,
                                   std::byte* buffer) {
     for_each_row(pool, x, [&](int row) {
-      for (int input = 0; input < x.width; input += kActivationGroup) {
-        ActivationGroup* out =
-            reinterpret_cast<ActivationGroup*>(buffer) + index(x.count, row, input);
-        out->scale = round_activations(row_at(x, row) + input, x.width - input, out->numbers);
-        out->start = -kWeightOffset * sum_of<kActivationGroup>(out->numbers);
-      }
+      round_activations(
+          row_at(x, row), x.width, [&](int input, const int8_t* numbers, float scale) {
+            auto& out = reinterpret_cast<ActivationGroup*>(buffer)[index(x.count, row, input)];
+            out.start = -kWeightOffset * sum_of<kActivationGroup>(numbers), out.scale = scale;
+            std::memcpy(out.numbers, numbers, kActivationGroup);
+          });
     });
     return buffer;
   }

@@ -169,18 +169,20 @@ struct IntegerTiles {
     const IntegerKind kind = kIntegerKinds[weight.integers.kind];
     const int minus_excess = -excess(weight.integers);
     for_each_row(pool, x, [&](int row) {
-      for (int input = 0; input < x.width; input += kActivationGroup) {
-        auto& out = reinterpret_cast<IntegerActivations*>(buffer)[index(x.count, row, input)];
-        out.scale = round_activations(row_at(x, row) + input, x.width - input, out.numbers);
-        int sums[] = {sum_of<kActivationGroup / 2>(out.numbers),
-                      sum_of<kActivationGroup / 2>(out.numbers + kActivationGroup / 2)};
-        if (!kind.has_halves) sums[0] += sums[1];
-        if (kind.has_offsets) {
-          out.sum = out.scale * static_cast<float>(sums[0]);
-        } else {
-          for (int i = 0; i < 2; ++i) out.starts[i] = minus_excess * sums[i];
-        }
-      }
+      round_activations(
+          row_at(x, row), x.width, [&](int input, const int8_t* numbers, float scale) {
+            auto& out = reinterpret_cast<IntegerActivations*>(buffer)[index(x.count, row, input)];
+            int sums[] = {sum_of<kActivationGroup / 2>(numbers),
+                          sum_of<kActivationGroup / 2>(numbers + kActivationGroup / 2)};
+            std::memcpy(out.numbers, numbers, kActivationGroup);
+            out.scale = scale;
+            if (!kind.has_halves) sums[0] += sums[1];
+            if (kind.has_offsets) {
+              out.sum = out.scale * static_cast<float>(sums[0]);
+            } else {
+              for (int i = 0; i < 2; ++i) out.starts[i] = minus_excess * sums[i];
+            }
+          });
     });
     return buffer;
   }

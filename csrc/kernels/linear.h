@@ -33,12 +33,13 @@ void write_outputs(const LinearTask& task, const Projection& projection,
   const auto out_at = [&](int row) {
     return projection.out + size_t(out_row(task.first_row + row)) * outputs + first;
   };
+  const float* const bias = projection.bias ? projection.bias + first : nullptr;
   for (int row = 0; row < task.rows; ++row) {
     float* out = out_at(row);
     if (row + 4 < task.rows) prefetch(out_at(row + 4), count * sizeof(float));
-    for (int i = 0; i < count; i += kLanes) {
+    for (unsigned i = 0; i < unsigned(count); i += kLanes) {
       Vec total = load(scratch.totals[i / kPanelWidth][row] + i % kPanelWidth);
-      if (projection.bias) total = total + load_first(projection.bias + first + i, count - i);
+      if (bias) total = total + load_first(bias + i, count - i);
       store_first(out + i, count - i, total);
     }
   }

@@ -87,18 +87,28 @@ inline void soft_cap(const float* x, int width, float cap, float* out) {
 
 inline void tanh(const float* x, int width, float* out) { soft_cap(x, width, 1.0f, out); }
 
-// GELU in its erf form, which is max(x, 0) - |x| * Phi(-|x|). The polynomial is log Phi(-|x|).
+// GELU in its erf form, which is max(x, 0) - |x| * Phi(-|x|). The polynomial is log Phi(-|x|). It
+// has a pass of its own, because one chain of both would be too long to overlap with the next.
 inline void gelu(const float* x, int width, float* out) {
-  elementwise(x, x, width, out, [](Vec v, Vec) SAMEBIT_INLINE {
-    constexpr float kTail[] = {0x1.06b53ep-11f, 0x1.67e21ep-8f, 0x1.2dd5acp-5f,
-                               -0x1.45c50ap-2f, 0x1.988706p-1f, -0x1.62e43p-1f};
-    const Vec zero = splat(0.0f), low = splat(-6.0f), minus = minus_magnitude(v);
-    const Vec t = if_less(minus, low, low, minus);
-    Vec series = splat(0x1.456a5ap-16f);
-    SAMEBIT_UNROLL
-    for (const float coefficient : kTail) series = fma(series, t, splat(coefficient));
-    return fma(t, exp(series), if_less(v, zero, zero, v));
-  });
+  const auto tail = [](Vec v) SAMEBIT_INLINE {
+    return if_less(minus_magnitude(v), splat(-6.0f), splat(-6.0f), minus_magnitude(v));
+  };
+  for (int i = 0; i < width; i += kSegment) {
+    float logs[kSegment];
+    const int count = min(kSegment, width - i);
+    elementwise(x + i, x + i, count, logs, [&](Vec v, Vec) SAMEBIT_INLINE {
+      constexpr float kLog[] = {0x1.06b53ep-11f, 0x1.67e21ep-8f, 0x1.2dd5acp-5f,
+                                -0x1.45c50ap-2f, 0x1.988706p-1f, -0x1.62e43p-1f};
+      Vec series = splat(0x1.456a5ap-16f);
+      SAMEBIT_UNROLL
+      for (const float coefficient : kLog) series = fma(series, tail(v), splat(coefficient));
+      return series;
+    });
+    prefetch(x + i + count, kSegment * sizeof(float));
+    elementwise(x + i, logs, count, out + i, [&](Vec v, Vec log) SAMEBIT_INLINE {
+      return fma(tail(v), exp(log), if_less(v, splat(0.0f), splat(0.0f), v));
+    });
+  }
 }
 
 // The names are the `kind` of `Ops.norm`, `Ops.activate` and `Ops.elementwise`.

@@ -37,6 +37,7 @@ class _Op(NamedTuple):
     method: Callable[..., None]  # of _native.Program
     arguments: tuple[object, ...]
     outputs: tuple[Value, ...]
+    overwrites: Value | None = None  # an input whose buffer its output may take
 
 
 def native_matrix(matrix: Matrix) -> _native.Matrix:
@@ -65,13 +66,14 @@ class Recorder:
     def norm(
         self, kind: Norm, x: Value, weight: Floats, epsilon: float, bias: Floats | None = None
     ) -> Value:
-        return self._record(x.width, _native.Program.norm, kind, x, weight, epsilon, bias)
+        return self._record(x.width, _native.Program.norm, kind, x, weight, epsilon, bias, over=x)
 
     def activate(self, kind: Activation, x: Value) -> Value:
-        return self._record(x.width, _native.Program.activate, kind, x)
+        return self._record(x.width, _native.Program.activate, kind, x, over=x)
 
     def elementwise(self, kind: Elementwise, a: Value, b: Value) -> Value:
-        return self._record(b.width, _native.Program.elementwise, kind, a, b)
+        over = a if a.width == b.width else None
+        return self._record(b.width, _native.Program.elementwise, kind, a, b, over=over)
 
     def scale(self, x: Value, factor: float) -> Value:
         return self._record(x.width, _native.Program.scale, x, factor)
@@ -174,18 +176,24 @@ class Recorder:
             return buffers[argument] if isinstance(argument, Value) else argument
 
         for op in self._ops:
+            inputs = dict.fromkeys(_values_in(op.arguments))
+            spent = [value for value in inputs if last_use[value] is op and value is not result]
+            if op.overwrites and op.overwrites in spent:
+                spent.remove(op.overwrites)
+                free[op.overwrites.width].append(buffers[op.overwrites])
             for value in op.outputs:
                 spare = free[value.width]
                 buffers[value] = spare.pop() if spare else _native.Buffer(max_rows, value.width)
             op.method(program, *map(placed, op.arguments))
-            for value in dict.fromkeys(_values_in(op.arguments)):
-                if last_use[value] is op and value is not result:
-                    free[value.width].append(buffers[value])
+            for value in spent:
+                free[value.width].append(buffers[value])
         return buffers[result]
 
-    def _record(self, width: int, method: Callable[..., None], *arguments: object) -> Value:
+    def _record(
+        self, width: int, method: Callable[..., None], *arguments: object, over: Value | None = None
+    ) -> Value:
         out = Value(width)
-        self._ops.append(_Op(method, (*arguments, out), (out,)))
+        self._ops.append(_Op(method, (*arguments, out), (out,), over))
         return out
 
 
