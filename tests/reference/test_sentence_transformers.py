@@ -8,7 +8,7 @@ import pytest
 from samebit import LLM, PoolingParams
 from samebit.processing.pooling_texts import QWEN3_PAIR_TEMPLATE
 from tests.support.answers import PROSE
-from tests.support.pooling import KINDS, MARCO, MINILM, QUERY, TEXTS, results
+from tests.support.pooling import KINDS, MARCO, MINILM, QUERY, TEXTS, results, write_json
 
 pytestmark = pytest.mark.reference
 
@@ -76,3 +76,12 @@ def test_qwens_reranker_as_it_saves_it(pooling_models, tmp_path):
     loaded.save(str(tmp_path / "saved"), create_model_card=False)
     with LLM(tmp_path / "saved") as llm:
         assert np.abs(results(llm) - theirs).max() < 2e-3 < theirs.std()
+
+
+def test_lowercasing_spares_special_tokens(pooling_models, tmp_path):
+    folder = shutil.copytree(pooling_models["bert"], tmp_path / "copy")
+    write_json(folder / "sentence_bert_config.json", {"do_lower_case": True})
+    texts = ["A <PAD> b <pad> ΟΔΟΣ"]
+    loaded, _ = reference(folder, scores=False, texts=texts)
+    with LLM(folder) as llm:
+        assert llm.embed(texts)[0].prompt_token_ids == loaded.tokenizer(*texts).input_ids

@@ -59,7 +59,8 @@ def server_thread(model, *, api=None, http=None, **settings):
         thread.start()
         try:
             port = listener.getsockname()[1]
-            with clients(f"http://127.0.0.1:{port}", port=port, background=background) as handle:
+            inside = {"port": port, "background": background, "api": opened}
+            with clients(f"http://127.0.0.1:{port}", **inside) as handle:
                 yield handle
         finally:
             server.should_exit = True

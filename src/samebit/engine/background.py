@@ -21,6 +21,7 @@ from samebit.engine.outputs.output_queue import (
 )
 from samebit.engine.outputs.request_output import RequestOutput
 from samebit.engine.stats import Stats
+from samebit.engine.turns import Turns
 from samebit.errors import EngineDeadError
 from samebit.sampling_params import RequestOutputKind
 
@@ -37,8 +38,13 @@ class BackgroundEngine:
     """
 
     def __init__(
-        self, args: EngineArgs, input_processor: InputProcessor, engine: EngineCore
+        self,
+        args: EngineArgs,
+        input_processor: InputProcessor,
+        engine: EngineCore,
+        turns: Turns | None = None,
     ) -> None:
+        self._turns = turns or Turns()
         self.input_processor, self.engine = input_processor, engine
         self.args = args
         self.model = self.input_processor.model
@@ -140,6 +146,7 @@ class BackgroundEngine:
             while self._death is None:
                 self._run_commands()
                 if self._death is None and self.engine.has_work:
+                    self._turns.wait(self)
                     self._deliver(self.engine.step())
         except EngineDeadError as error:
             logger.error("%s", error)
@@ -148,6 +155,7 @@ class BackgroundEngine:
             logger.exception("The engine stopped.")
             # Every caller gets this, and the error's own message may quote one caller's text.
             self._stop(f"The engine stopped on {type(error).__name__}. Its log has the traceback.")
+        self._turns.leave(self)
         while not self._commands.empty():
             self._commands.get()()
         assert self._death is not None
@@ -159,6 +167,7 @@ class BackgroundEngine:
     def _run_commands(self) -> None:
         """Runs queued commands for a limited time, so that a flood cannot stall the streams."""
         if not self.engine.has_work:
+            self._turns.leave(self)
             self._commands.get()()
         deadline = time.monotonic() + _COMMAND_SECONDS
         while not self._commands.empty() and time.monotonic() < deadline:

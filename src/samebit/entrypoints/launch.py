@@ -5,6 +5,7 @@ The cluster package is imported only if the arguments ask for ranks or replicas.
 
 import logging
 from dataclasses import replace
+from functools import cache
 from importlib.util import find_spec
 
 from samebit.backends.cpu.binding import bound_for
@@ -12,7 +13,7 @@ from samebit.backends.cpu.selection import open_cpu_backend
 from samebit.engine.args import EngineArgs, checked, notes_on_inert_settings
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.startup.build import build_engine
-from samebit.engine.startup.devices import OpenCpu
+from samebit.engine.turns import Turns
 from samebit.errors import ConfigError
 from samebit.policy.environment import screen_environment
 from samebit.policy.flags import flag
@@ -20,11 +21,15 @@ from samebit.policy.flags import flag
 logger = logging.getLogger(__name__)
 
 
-def open_engine(given: EngineArgs, open_cpu: OpenCpu = open_cpu_backend) -> BackgroundEngine:
-    """Validates the arguments, loads the model and starts the engine's thread.
+class SharedCores:
+    """Engines that are opened with the same one take turns on one set of compute threads."""
 
-    Engines to which `open_cpu` gives the same back end take turns on its threads.
-    """
+    def __init__(self) -> None:
+        self.open_cpu, self.turns = cache(open_cpu_backend), Turns()
+
+
+def open_engine(given: EngineArgs, cores: SharedCores | None = None) -> BackgroundEngine:
+    """Validates the arguments, loads the model and starts the engine's thread."""
     args = checked(given)
     screen_environment()
     for note in notes_on_inert_settings(args):
@@ -32,12 +37,11 @@ def open_engine(given: EngineArgs, open_cpu: OpenCpu = open_cpu_backend) -> Back
     _check_cluster_settings(args)
     processes = args.tensor_parallel_size * args.data_parallel_size
     with bound_for(processes) as cpus:
-        return _start(
-            replace(args, threads=args.threads or cpus) if processes == 1 else args, open_cpu
-        )
+        placed = replace(args, threads=args.threads or cpus) if processes == 1 else args
+        return _start(placed, cores or SharedCores())
 
 
-def _start(args: EngineArgs, open_cpu: OpenCpu) -> BackgroundEngine:
+def _start(args: EngineArgs, cores: SharedCores) -> BackgroundEngine:
     if args.data_parallel_size > 1:
         from samebit.cluster.replica_pool import open_replica_pool
 
@@ -47,9 +51,9 @@ def _start(args: EngineArgs, open_cpu: OpenCpu) -> BackgroundEngine:
 
         built = build_on_ranks(args)
     else:
-        built = build_engine(args, open_cpu=open_cpu)
+        built = build_engine(args, open_cpu=cores.open_cpu)
     logger.info("%s", built.summary)
-    return BackgroundEngine(args, built.input_processor, built.engine)
+    return BackgroundEngine(args, built.input_processor, built.engine, cores.turns)
 
 
 def _check_cluster_settings(args: EngineArgs) -> None:

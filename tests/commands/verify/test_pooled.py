@@ -58,6 +58,9 @@ def test_any_change_is_found(records, verify, flags):
         changed(ranking, "results", 0, "document", "text", to="other"),
         changed(scores, "data", 1, "score", to=nudged),
         changed(scores, "usage", "prompt_tokens", to=1),
+        changed(scores, "data", 0, to=lambda item: item | {"document": {"text": "Forged."}}),
+        changed(vectors, "usage", "prompt_tokens", to=9999)
+        | {"request": vectors["request"] | {"truncate_prompt_tokens": -1}},
         scores | {"request": scores["request"] | {"text_1": QUERY.replace("a", "b")}},
     ]
     assert verify(altered, *flags) == [("altered", None)] * len(altered)

@@ -122,13 +122,29 @@ def test_any_change_is_found(server, verify, model, has_ids):
         changed(message, "content", 0, to={"type": "text"}),
         changed(message, "stop_reason", to="end_turn"),
         changed(message, "seed", to=4),
+        changed(message, "role", to="user"),
+        changed(response, "instructions", to="Lie."),
+        changed(response, "temperature", to=0.5),
+        response | {"response": response["response"] | {"output_text": "Forged."}},
         changed(function, "output", 0, "name", to="g"),
         changed(function, "output", 0, "call_id", to="call_1"),
         changed(use, "content", 0, "input", to={"port": "Dover"}),
         changed(use, "content", to=[]),
         message | {"request": message["request"] | {"system": "Lie."}},
     ]
-    assert [verdict for verdict, _ in verify(forged, model=model)] == ["altered"] * 13, verify.rows
+    assert [verdict for verdict, _ in verify(forged, model=model)] == ["altered"] * 17, verify.rows
+
+
+def test_no_event_of_a_stream_can_be_forged(server, verify, model):
+    response, message = (record(server, path, body, stream=True) for path, body in TEXT.items())
+    kinds = [event["type"].removeprefix("response.") for event in response["response"]]
+    forged = [
+        changed(message, 0, "message", "content", to=[{"type": "text", "text": "Forged."}]),
+        changed(response, kinds.index("content_part.added"), "part", "text", to="Forged."),
+        changed(response, kinds.index("output_text.delta"), "logprobs", 0, "logprob", to=-9.0),
+    ]
+    verdicts = [verdict for verdict, _ in verify(forged, model=model)]
+    assert verdicts == ["altered", "unverifiable", "unverifiable"]
 
 
 @pytest.mark.parametrize("has_ids", [False, True])

@@ -14,7 +14,7 @@ from samebit.entrypoints.server.options import ApiOptions
 from tests.support.answers import PROSE, same_bits
 from tests.support.http import CHAT, HELLO, post
 from tests.support.pooling import LIMIT, QUERY, TEXTS, extra_models, results
-from tests.support.servers import server_thread
+from tests.support.servers import server_thread, wait_until
 
 EMBEDDINGS, RERANK, SCORE = "/v1/embeddings", "/v1/rerank", "/v1/score"
 PAIRS = {"query": QUERY, "documents": TEXTS}
@@ -100,6 +100,13 @@ def test_the_models_share_one_set_of_compute_threads(tiny, pooling_models):
         assert 40 <= psutil.Process().num_threads() - before < 60
 
 
+def test_the_models_take_turns_and_an_idle_one_holds_none(server):
+    first, *others = (model.engine._turns for model in server.api.models)
+    assert others == [first] * 2
+    post(server, EMBEDDINGS, input=TEXTS)
+    wait_until(lambda: not first._seconds)
+
+
 def test_each_model_is_listed_and_measured_under_its_name(server):
     cards = {card["id"]: card for card in server.http.get("/v1/models").json()["data"]}
     assert [card["task"] for card in cards.values()] == ["generate", "generate", "embed", "score"]
@@ -123,7 +130,7 @@ def test_each_model_is_listed_and_measured_under_its_name(server):
         (EMBEDDINGS, {"input": ["a", PROSE]}, 400, "input[1] comes to"),
         (EMBEDDINGS, {"input": []}, 400, "empty list"),
         (EMBEDDINGS, {"input": ["a"] * 4097}, 400, "limit is 4096"),
-        (EMBEDDINGS, {"input": ["a", 1]}, 400, "input"),
+        (EMBEDDINGS, {"input": ["a", None]}, 400, "a list of strings"),
         (EMBEDDINGS, {"input": "a", "dimensions": 0}, 400, "dimensions must be"),
         (EMBEDDINGS, {"input": "a", "embed_dtype": "fp8_e4m3"}, 400, "embed_dtype"),
         (EMBEDDINGS, {"input": "a", "dimension": 3}, 400, "Did you mean 'dimensions'"),

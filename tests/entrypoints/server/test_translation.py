@@ -336,3 +336,15 @@ def test_a_conversation_is_limited_as_it_is_read(server, monkeypatch, path, limi
     assert prompt_of(server, path, **{field: turns[:5]})
     error = server.http.post(path, json={field: turns}).json()["error"]
     assert error["message"].startswith(f"{field} comes to more than 6")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (MESSAGES, {"messages": HELLO, "tools": [MESSAGES_TOOL | {"type": "function"}]}),
+        (RESPONSES, {"input": "a", "tools": [RESPONSES_TOOL | {"type": "funtion"}]}),
+    ],
+)
+def test_a_tool_with_a_schema_is_never_taken_for_a_hosted_one(server, path, body):
+    response = server.http.post(path, json=body)
+    assert response.status_code == 400 and "tools[0] has the type" in response.text

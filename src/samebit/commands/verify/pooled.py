@@ -70,8 +70,9 @@ async def replay_pooled(api: Api, record: PooledRecord) -> Outcome:
     usage = stored["usage"] if isinstance(stored.get("usage"), dict) else {}
     for name, count in derived["usage"].items():
         if usage.get(name) not in (None, count):
-            if body.truncate_prompt_tokens == -1:
-                limit = api.engine.model.max_model_len
+            limit, theirs = api.engine.model.max_model_len, usage[name]
+            may_be_cut = reply.longest == limit or (isinstance(theirs, int) and theirs < count)
+            if body.truncate_prompt_tokens == -1 and may_be_cut:
                 return Outcome(
                     "other_settings", f"Another --max-model-len than {limit} may have cut it."
                 )
@@ -89,8 +90,8 @@ def _differences(stored: Any, derived: Json | None) -> Iterator[str]:
     if not (isinstance(stored, dict) and derived):
         yield " is missing or misshapen." if derived else " should not be there."
         return
-    for key, value in derived.items():
-        if key in _NUMBERS:
+    for key, value in (dict.fromkeys(stored) | derived).items():
+        if key in _NUMBERS and value is not None:
             yield from _between_numbers(key, stored.get(key), value)
         elif stored.get(key) != value and (key == "index" or stored.get(key) is not None):
             yield f".{key} is {brief(stored.get(key), 40)}, and should be {brief(value, 40)}."

@@ -14,6 +14,9 @@ from samebit.entrypoints.server.protocols import MESSAGES, RESPONSES
 from samebit.errors import InvalidRequestError
 
 _ORIGIN = ("system_fingerprint", "samebit_revision", "seed", "chat_template_date")
+_STATED = (
+    *("role", "instructions", "temperature", "top_p", "max_output_tokens", "parallel_tool_calls"),
+)
 _CUT_OFF = ("incomplete", "max_tokens", "model_context_window_exceeded")
 _PARSED = {"parsed": "text", "parsed_output": "text", "parsed_arguments": "arguments"}
 _NEEDED = ("type", "text", "thinking", "name", "namespace", "arguments", "input", "content")
@@ -51,6 +54,8 @@ def comparable(route: str, response: Json | list[Json]) -> tuple[Json, str | Non
             "token_ids": response.get("token_ids") or [],
             key: _outputs(response[key], key, unconfirmed, has_own_ids=route == RESPONSES),
             **{name: response.get(name) for name in ending},
+            **{name: response[name] for name in _STATED if name in response},
+            "output_text": response.get("output_text") or _output_text(response[key]),
             "finish_reason": _finish_reason(response.get(ending[0])),
         }
     except (AttributeError, LookupError, TypeError) as error:
@@ -63,6 +68,11 @@ def comparable(route: str, response: Json | list[Json]) -> tuple[Json, str | Non
 def has_reasoning(choice: Json) -> bool:
     outputs = choice.get("output") or choice.get("content") or ()
     return any(output["type"] in ("reasoning", "thinking") for output in outputs)
+
+
+def _output_text(items: list[Json]) -> str:
+    """The field that OpenAI's JavaScript SDK adds."""
+    return "".join(_text_of(item) for item in items if item.get("type") == "message")
 
 
 def _finish_reason(ending: object) -> str | None:
@@ -102,19 +112,33 @@ def _last_response(events: list[Json]) -> Json:
     response: Json = {}
     deltas: defaultdict[int, list[str]] = defaultdict(list)
     said: list[tuple[int, str]] = []  # the whole text of an item, each time that an event gives it
+    scores: defaultdict[int, list[Json]] = defaultdict(list)
     for event in events:
         _refuse_failure(event)
         response = event.get("response") or response
         if event["type"].endswith(".delta"):
             deltas[event["output_index"]].append(event["delta"])
+            scores[event["output_index"]] += event.get("logprobs") or ()
+        elif event["type"].endswith(".added") and (start := _text_of(event)):
+            deltas[event["output_index"]].append(start)
         elif event["type"].endswith(".done"):
             said.append((event["output_index"], _text_of(event)))
     said += [(index, "".join(texts)) for index, texts in deltas.items()]
     if _finish_reason(response["status"]):
-        texts = dict(enumerate(map(_text_of, response["output"])))
-        if any(text != texts.get(index) for index, text in said):
+        items = dict(enumerate(response["output"]))
+        if any(text != _text_of(items.get(index, {})) for index, text in said) or any(
+            _scored(own) != _scored(items[index]["content"][0].get("logprobs") or own)
+            for index, own in scores.items()
+            if own
+        ):
             raise InvalidRequestError("Its events do not add up to its final response.")
     return response
+
+
+def _scored(entries: list[Json]) -> list[object]:
+    return [
+        (own["token"], own["logprob"], _scored(own.get("top_logprobs") or [])) for own in entries
+    ]
 
 
 def _text_of(value: Json) -> str:
@@ -125,7 +149,8 @@ def _text_of(value: Json) -> str:
 
 def _joined_message(events: list[Json]) -> Json:
     """Puts a stream together. It passes over the events that the SDK's helper adds."""
-    message: Json = {**events[0]["message"], "content": []}
+    message: Json = {**events[0]["message"]}
+    message["content"] = [{**block} for block in message.get("content") or ()]
     deltas: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
     for event in events:
         _refuse_failure(event)

@@ -112,8 +112,8 @@ class PoolingInputs:
         model, params, prompt = self._model, self.params, self._prompt(self.params.prompt_name)
         if template is None:
             self._refuse("instruction")
-            prefixed = cache(lambda query: self._cased(prompt + query))
-            return lambda query, document: self._reader.pair(prefixed(query), self._cased(document))
+            prefixed = cache(lambda query: prompt + query)
+            return lambda query, document: self._reader.pair(prefixed(query), document)
         formatter = PairTemplate(
             *(template, model.markers, model.tokenizer, self._limit),
             instruction=params.instruction or prompt,
@@ -124,7 +124,7 @@ class PoolingInputs:
     def _read_each(self, inputs: Sequence[str | list[int]], prompt: str) -> Iterator[ModelInput]:
         for is_text, group in groupby(inputs, lambda given: isinstance(given, str)):
             if is_text:
-                yield from self._reader.texts([self._cased(f"{prompt}{text}") for text in group])
+                yield from self._reader.texts([f"{prompt}{text}" for text in group])
                 continue
             if prompt and self.params.prompt_name:
                 raise InvalidRequestError("prompt_name needs texts, not token ids.", "prompt_name")
@@ -200,9 +200,6 @@ class PoolingInputs:
 
     def _cut(self, text: str, tokens: int) -> str:
         return self._reader.cut(text, tokens) if tokens else text
-
-    def _cased(self, text: str) -> str:
-        return text.lower() if self.pooling.lowercases else text
 
     def _check_dimensions(self) -> None:
         size = vector_size(self.pooling, self._model.hidden_size)

@@ -85,6 +85,8 @@ class ModelMetadata:
         if settings.pooling:
             pooling = fitted_pooling(settings, args, self._tokenizer)
             self.settings = self.settings._replace(pooling=pooling)
+            if pooling.lowercases:
+                self._tokenizer.lowercase()
             template, tool_template = pair_template(settings, args, template), None
             declared = settings.default_length or self._tokenizer.max_length
             self.context_limit = min(self.context_limit, declared or self.context_limit)

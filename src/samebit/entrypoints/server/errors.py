@@ -115,10 +115,17 @@ def _invalid_field(error: ValidationError, index: int) -> Failure:
 
 # One message for each union field, because pydantic reports each branch as a separate error.
 _ALTERNATIVES = {
-    "prompt": "should be a string, a list of strings, a list of token ids or a list of such lists",
+    **dict.fromkeys(
+        ("prompt", "input"),
+        "should be a string, a list of strings, a list of token ids or a list of such lists",
+    ),
+    **dict.fromkeys(
+        ("stop", "queries", "items", "text_1", "text_2", "data_1", "data_2"),
+        "should be a string or a list of strings",
+    ),
+    "documents": 'should be a string or a list of strings. To rerank, each may also be {"text"}',
     "prompt_embeds": "should be a base64 string or a list of them",
     "tool_choice": 'should be auto, none, required, {"type": "function", "function": {"name"}} '
     'or {"type": "allowed_tools", "allowed_tools": {"mode", "tools"}}',
     "guided_json": "should be a JSON schema",
-    "stop": "should be a string or a list of strings",
 }

@@ -117,6 +117,13 @@ class Tokenizer:
         extras = [self.special_tokens, sorted(listed), spacing]
         self.digest = hashlib.sha256((source + json.dumps(extras)).encode()).hexdigest()
 
+    def lowercase(self) -> None:
+        """Lowercases text from now on, but for special tokens. Call it before any other method."""
+        steps = [tokenizers.normalizers.Lowercase(), self._inner.normalizer]
+        self._inner.normalizer = tokenizers.normalizers.Sequence(
+            [s for s in steps if s is not None]
+        )
+
     @property
     def size(self) -> int:
         return int(self._inner.get_vocab_size(with_added_tokens=True))

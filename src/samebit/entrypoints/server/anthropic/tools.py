@@ -17,6 +17,7 @@ from samebit.errors import InvalidRequestError, brief
 
 # The client runs these, but only Anthropic's models know their schemas.
 _BUILT_IN = ("bash_", "text_editor_", "computer_", "browser_", "memory_")
+_AS_CUSTOM = "Give it as a custom tool, with a name and an input_schema."
 _FIELDS = {"description": str, "strict": bool, "defer_loading": bool, "input_examples": list}
 
 
@@ -84,9 +85,9 @@ def tool_choice(given: Json | None) -> Json:
 def _tool(value: Json, where: str) -> tuple[Json, bool] | None:
     """Returns a chat's tool and whether it is deferred, or None for a hosted tool."""
     if (kind := type_of(value, where, "custom")).startswith(_BUILT_IN):
-        raise unsupported(where, kind, "Give it as a custom tool, with an input_schema.")
+        raise unsupported(where, kind, _AS_CUSTOM)
     if kind != "custom":
-        pass_over_hosted(kind)
+        pass_over_hosted(value, where, _AS_CUSTOM)
         return None
     inert = "type cache_control eager_input_streaming allowed_callers"
     tool = read(value, where, {"name": str, "input_schema": dict}, _FIELDS, inert)

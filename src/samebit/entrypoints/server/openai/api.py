@@ -5,13 +5,12 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, Self
 
-from samebit.backends.cpu.selection import open_cpu_backend
 from samebit.engine.args import EngineArgs
 from samebit.engine.background import BackgroundEngine
-from samebit.entrypoints.launch import open_engine
+from samebit.entrypoints.launch import SharedCores, open_engine
 from samebit.entrypoints.server.extra_models import models_to_serve
 from samebit.entrypoints.server.openai.chat import ChatReply
 from samebit.entrypoints.server.openai.completions import CompletionReply
@@ -54,14 +53,14 @@ class Api:
     def __init__(self, args: EngineArgs, options: ApiOptions) -> None:
         self.options, self.thread_pools, self.models = options, ThreadPools(), list[ServedModel]()
         self._engines: list[BackgroundEngine] = []
-        wanted, open_cpu = models_to_serve(args, options), cache(open_cpu_backend)
+        wanted, cores = models_to_serve(args, options), SharedCores()
         for own_args, own in wanted:
             if own.lora_modules and not own_args.enable_lora:
                 raise ConfigError("--lora-modules needs --enable-lora.")
         try:
             for own_args, own in wanted:
                 parser = own_args.reasoning_parser or AUTO
-                engine = open_engine(replace(own_args, reasoning_parser=parser), open_cpu)
+                engine = open_engine(replace(own_args, reasoning_parser=parser), cores)
                 self._engines.append(engine)
                 self.models.append(_served(engine, own))
         except BaseException:

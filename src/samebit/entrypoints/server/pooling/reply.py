@@ -60,6 +60,11 @@ class PoolingReply:
             check_pooled_tokens(body.count_field, self.prompt_tokens)
 
     @property
+    def longest(self) -> int:
+        """The tokens of the longest input."""
+        return max((own.input.end for own in self._inputs.requests), default=0)
+
+    @property
     def size(self) -> int:
         """An upper estimate of the memory that the engine requests hold, in bytes."""
         return sum(_REQUEST_BYTES + _TOKEN_BYTES * own.input.end for own in self._inputs.requests)

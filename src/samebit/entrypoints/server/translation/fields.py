@@ -47,8 +47,11 @@ def pass_over(unknown: Iterable[str]) -> None:
         log_once(f"The field {brief(name)} is unknown, and is passed over.")
 
 
-def pass_over_hosted(tool_type: str) -> None:
-    log_once(f"Hosted tools are not run, so the model is not shown {brief(tool_type)}.")
+def pass_over_hosted(tool: Json, where: str, remedy: str) -> None:
+    """A tool with a schema is the caller's own, whatever its type says, and so is refused."""
+    if any(tool.get(key) is not None for key in ("input_schema", "parameters", "function")):
+        raise unsupported(where, tool["type"], remedy)
+    log_once(f"Hosted tools are not run, so the model is not shown {brief(tool['type'])}.")
 
 
 def type_of(value: object, where: str, default: str | None = None) -> str:

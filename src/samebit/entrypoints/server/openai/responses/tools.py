@@ -21,6 +21,7 @@ from samebit.processing.chat.messages import refusal
 MAX_NAMESPACE_CHARACTERS = 256  # each of its tools repeats the name
 # The client runs these, but only OpenAI's models know their schemas.
 _BUILT_IN = ("local_shell", "shell", "apply_patch", "computer", "computer_use_preview")
+_AS_FUNCTION = "Give it as a function tool, with its parameters."
 _INERT = "type defer_loading allowed_callers output_schema async"
 
 
@@ -62,9 +63,9 @@ class Tools:
             elif kind == "namespace":
                 self._add_namespace(tool, where)
             elif kind in _BUILT_IN or tool.get("execution") == "client":
-                raise unsupported(where, kind, "Give it as a function tool, with its parameters.")
+                raise unsupported(where, kind, _AS_FUNCTION)
             else:
-                pass_over_hosted(kind)
+                pass_over_hosted(tool, where, _AS_FUNCTION)
 
     def _add_namespace(self, value: Json, where: str) -> None:
         group = read(value, where, {"name": str, "tools": list}, {"description": str}, "type")
