@@ -6,15 +6,13 @@ Usage: python -m benchmarks.verify [MODEL]
 """
 
 import asyncio
-import json
 import sys
 import time
 from statistics import median
 
 from benchmarks.streams import SMALL, random_ids
 from samebit import EngineArgs
-from samebit.commands.batch.entries import Entry
-from samebit.commands.batch.window import process_in_order
+from samebit.commands.verify.records import read_record
 from samebit.commands.verify.verifier import Verifier
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.openai.schemas import CompletionBody
@@ -24,26 +22,24 @@ ROUNDS, RECORDS = 5, 4
 REQUEST = {"max_tokens": 256, "ignore_eos": True, "logprobs": 1, "return_token_ids": True}
 
 
-async def generate(api: Api) -> list[Entry]:
-    entries = []
-    for line in range(RECORDS):
+async def generate(api: Api) -> list[dict]:
+    records = []
+    for _ in range(RECORDS):
         request = REQUEST | {"prompt": random_ids(16)}
         reply = await api.reply_to(CompletionBody.model_validate(request))
-        record = {"request": request, "response": await reply.whole()}
-        entries.append(Entry(line, json.dumps(record)))
-    return entries
+        records.append({"request": request, "response": await reply.whole()})
+    return records
 
 
 async def main(model: str = SMALL) -> None:
     with Api(EngineArgs(model, enable_prefix_caching=False), ApiOptions()) as api:
         verifier, ratios = Verifier(api), []
         for _ in range(ROUNDS):
-            start, results = time.perf_counter(), []
-            entries = await generate(api)
+            start, records = time.perf_counter(), await generate(api)
             middle = time.perf_counter()
-            await process_in_order(entries, verifier.verify, results.append, RECORDS)
+            results = await asyncio.gather(*(verifier.judge(read_record(own)) for own in records))
             ratios.append((middle - start) / (time.perf_counter() - middle))
-            assert [result.outcome.verdict for result in results] == ["authentic"] * RECORDS
+            assert [outcome.verdict for outcome, _ in results] == ["authentic"] * RECORDS
         print(f"{median(ratios):.2f}x ({' '.join(f'{ratio:.2f}' for ratio in ratios)})")
 
 

@@ -45,6 +45,10 @@ class RemoteError(SamebitError, RuntimeError):
     """A server that a command talks to is unreachable, or its reply is an error or malformed."""
 
 
+class RecordingError(SamebitError, RuntimeError):
+    """An answer could not be written to the records, so it is withheld or left unfinished."""
+
+
 class EngineDeadError(SamebitError, RuntimeError):
     """The engine was closed, or its loop stopped on an error."""
 

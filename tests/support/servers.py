@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +20,7 @@ from samebit import EngineArgs
 from samebit.entrypoints.server.listener import _DrainingServer
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.options import ApiOptions, HttpOptions
+from samebit.entrypoints.server.recording.chain import ChainWriter
 
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # a default one spends 30 ms loading certificates
 
@@ -47,19 +48,23 @@ def clients(url, **extras):
 
 
 @contextmanager
-def server_thread(model, *, api=None, http=None, **settings):
+def server_thread(model, *, api=None, http=None, record=None, **settings):
     api_options = ApiOptions(model_names=["tiny", "alias"], **api or {})
     with (
+        closing(ChainWriter(record)) if record else nullcontext() as chain,
         Api(EngineArgs(model, **settings), api_options) as opened,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server, background = _DrainingServer(opened, HttpOptions(**http or {})), opened.engine
+        server, background = (
+            _DrainingServer(opened, HttpOptions(**http or {}), chain),
+            opened.engine,
+        )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             port = listener.getsockname()[1]
-            inside = {"port": port, "background": background, "api": opened}
+            inside = {"port": port, "background": background, "api": opened, "chain": chain}
             with clients(f"http://127.0.0.1:{port}", **inside) as handle:
                 yield handle
         finally:

@@ -127,7 +127,7 @@ def _plan(flags: Namespace) -> "Plan":
 
 
 def _table(results: list["CheckResult"]) -> Table:
-    from samebit.commands.audit.page import visible
+    from samebit.commands.pages import visible
 
     names = (Column(name, no_wrap=True) for name in ("Check", "Verdict"))
     table = Table(*names, Column("What was seen", overflow="fold"), box=box.SIMPLE_HEAD)

@@ -1,40 +1,42 @@
 """`samebit chat`: a chat in the terminal, with a local model or a server's."""
 
 import dataclasses
+import json
 import os
 import re
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from functools import partial
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rich.console import Console
 
 from samebit.cli.engine_flags import add_engine_flags, engine_args
+from samebit.cli.parser import folder_path
 from samebit.engine.args import EngineArgs, checked
-from samebit.engine.background import BackgroundEngine
 from samebit.engine.flags import add_decided_flags
-from samebit.engine.inputs.chats import render_chat
-from samebit.engine.inputs.constraints import Constraints
 from samebit.entrypoints.launch import open_engine
-from samebit.errors import ConfigError, GenerationError, InvalidRequestError, RemoteError
+from samebit.errors import ConfigError, EngineDeadError, InvalidRequestError, SamebitError, brief
 from samebit.policy import flags as policy
-from samebit.processing.replies.formats import REASONING_FORMATS
-from samebit.processing.replies.parser import Layout, ReplyParser
-from samebit.processing.replies.reasoning import THINK, Thinking
 from samebit.processing.replies.selection import AUTO
-from samebit.sampling_params import RequestOutputKind, SamplingParams
+from samebit.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from samebit.commands.client.chat import RemoteChat
+    from samebit.commands.client.local_chat import LocalChat
+
+_Chat: TypeAlias = "LocalChat | RemoteChat"
 
 USAGE = "[MODEL] [FLAGS]"
-_HELP = "/clear starts over, Ctrl-C stops a reply, /exit or Ctrl-D leaves, and /help shows this."
+_HELP = (
+    "/clear starts over, /seed shows the last reply's seed, /save DIR keeps the conversation as "
+    "records, Ctrl-C stops a reply, /exit or Ctrl-D leaves, and /help shows this."
+)
 # Control characters are removed from replies, so that a model cannot drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-Messages: TypeAlias = Sequence[dict[str, Any]]
-# Yields each new piece of a reply's reasoning and content, and its finish reason once known.
-Reply: TypeAlias = Callable[[Messages], Iterator[tuple[str, str, str | None]]]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -43,6 +45,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-q", "--quick", metavar="TEXT", help="Answer this one message and exit.")
     add("--temperature", type=float, metavar="X", help="Default: the model's, or 1.")
     add("--max-tokens", type=int, metavar="N", help="The most tokens in a reply.")
+    add("--show-seed", action="store_true", help="Show the seed after each reply.")
+    add("--record", type=folder_path, metavar="DIR", help="Save each reply here as a record.")
     add("--url", help="Chat with this OpenAI-compatible server, and load no model.")
     add("--model-name", metavar="NAME", help="The server's model. Default: its first.")
     add("--api-key", metavar="KEY", help="The server's key. Default: OPENAI_API_KEY.")
@@ -76,77 +80,82 @@ READERS = (_check_place, _settings)
 def run(flags: Namespace) -> int:
     """Chat with a model in this terminal. Piped input is read as one message a line."""
     args, settings = engine_args(flags), _settings(flags)
-    reply: Reply
+    chat: _Chat
     with ExitStack() as stack:
         if flags.url is None:
+            from samebit.commands.client.local_chat import LocalChat
+
             if Console(stderr=True).is_terminal:
                 print(f"Loading {args.model}...", file=sys.stderr)
             args = dataclasses.replace(args, reasoning_parser=args.reasoning_parser or AUTO)
-            engine = stack.enter_context(closing(open_engine(args)))
-            engine.model.chat_template()  # a model without one is refused before the first message
-            reply, name = partial(_local_reply, engine, _params(engine, settings)), args.model
+            chat = LocalChat(stack.enter_context(closing(open_engine(args))), settings)
         else:
             from samebit.commands.client.chat import RemoteChat
 
             key = flags.api_key or os.environ.get("OPENAI_API_KEY")
             model = flags.model_name or flags.model_argument or flags.model
             settings |= {} if args.seed is None else {"seed": args.seed}
-            remote = stack.enter_context(closing(RemoteChat(flags.url, key, model, settings)))
-            reply, name = remote.reply, _CONTROL.sub("", remote.model)
-        conversation = _Conversation(reply, flags.system_prompt)
+            chat = stack.enter_context(closing(RemoteChat(flags.url, key, model, settings)))
+        conversation = _Conversation(chat, flags.system_prompt, flags.record, flags.show_seed)
         if flags.quick is not None:
             conversation.say(flags.quick)
         else:
-            _converse(conversation, name)
+            _converse(conversation, _CONTROL.sub("", chat.model))
     return 0
-
-
-def _params(engine: BackgroundEngine, settings: Mapping[str, Any]) -> SamplingParams:
-    values = {"max_tokens": None, **engine.model.sampling_defaults, **settings}
-    if "max_tokens" in settings:
-        values["min_tokens"] = min(values.get("min_tokens", 0), settings["max_tokens"])
-    return SamplingParams(**values, output_kind=RequestOutputKind.DELTA)
-
-
-def _local_reply(
-    engine: BackgroundEngine, params: SamplingParams, messages: Messages
-) -> Iterator[tuple[str, str, str | None]]:
-    """Reasoning stays in the text where `<think>` shows it. Other markers would not be printed."""
-    chat = render_chat(engine.model, messages)
-    reasoning = REASONING_FORMATS.get(engine.model.reasoning_parser or "")
-    splits = reasoning and THINK not in reasoning.openers
-    request = engine.input_processor.process(
-        "chat",
-        {"prompt": chat},
-        params,
-        add_special_tokens=False,
-        constraints=Constraints(continued=chat.continued) if splits else None,
-    )
-    parser = ReplyParser(request.constraints.layout if splits else Layout(Thinking.OVER))
-    with closing(engine.results([request])) as results:
-        for _, output in results:
-            choice = output.outputs[0]
-            piece = parser.push(choice.text, last=choice.finished())
-            yield piece.reasoning, piece.content, choice.finish_reason
 
 
 class _Conversation:
     """Keeps the messages of one chat, and prints the reply to each new one."""
 
-    def __init__(self, reply: Reply, system: str | None) -> None:
-        self._reply = reply
+    def __init__(
+        self,
+        chat: _Chat,
+        system: str | None,
+        folder: Path | None,
+        shows_seed: bool,
+    ) -> None:
+        self._chat, self._folder, self._shows_seed = chat, folder, shows_seed
         self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._messages = self._opening
+        self.clear()
+        if folder:
+            self.save(folder)  # so that a bad folder is refused before the first message
 
     def clear(self) -> None:
         self._messages = self._opening
+        self._exchanges: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._saved = Counter[Path]()  # how many of them each folder has
+
+    def show_seed(self) -> None:
+        reply = self._exchanges[-1][1] if self._exchanges else {}
+        seed, made_by = reply.get("seed"), brief(reply.get("system_fingerprint"), 80)
+        shown = f"Seed {seed}, fingerprint {made_by}" if isinstance(seed, int) else "No seed"
+        print(f"[{shown}.]", file=sys.stderr)
+
+    def save(self, folder: Path) -> str:
+        """Appends the finished replies that the folder lacks. Returns a line that says so."""
+        from samebit.entrypoints.server.recording.chain import ChainWriter
+        from samebit.entrypoints.server.recording.recorder import record_fields
+
+        manifest, key = self._chat.manifest(), folder.resolve()
+        with closing(ChainWriter(folder)) as chain:
+            for request, response in self._exchanges[self._saved[key] :]:
+                fields = record_fields(
+                    "/v1/chat/completions", json.dumps(request).encode(), response
+                )
+                chain.append(manifest, fields)
+                self._saved[key] += 1
+            return f"[Replies saved: {self._saved[key]}. The last hash is {chain.last.hash}.]"
 
     def say(self, text: str) -> None:
         """Sends a message and streams the reply. An interrupted reply stays in the history."""
         messages, content, finish = [*self._messages, {"role": "user", "content": text}], "", None
         has_begun = False
+
+        def on_end(request: dict[str, Any], response: dict[str, Any]) -> None:
+            self._exchanges.append((request, response))
+
         try:
-            for reasoning, piece, finish in self._reply(messages):  # noqa: B007
+            for reasoning, piece, finish in self._chat.reply(messages, on_end):  # noqa: B007
                 content, has_begun = content + piece, True
                 print(_CONTROL.sub("", reasoning), end="", file=sys.stderr, flush=True)
                 print(_CONTROL.sub("", piece), end="", flush=True)
@@ -156,6 +165,10 @@ class _Conversation:
                 self._messages = [*messages, {"role": "assistant", "content": content}]
         if finish == "length":
             print("[Cut off by --max-tokens or by the end of the context.]", file=sys.stderr)
+        if self._shows_seed:
+            self.show_seed()
+        if self._folder:
+            self.save(self._folder)
 
 
 def _converse(conversation: _Conversation, model: str) -> None:
@@ -169,22 +182,27 @@ def _converse(conversation: _Conversation, model: str) -> None:
     for line in _lines("\n> " if interactive else ""):
         if line in ("/exit", "/quit"):
             break
-        if line == "/clear":
+        try:
+            _take(conversation, line)
+        except (KeyboardInterrupt, SamebitError) as error:
+            if not interactive or isinstance(error, EngineDeadError):
+                raise
+            if not isinstance(error, KeyboardInterrupt):
+                print(f"{error} /clear starts over.", file=sys.stderr)
+
+
+def _take(conversation: _Conversation, line: str) -> None:
+    match line.split(maxsplit=1):
+        case ["/clear"]:
             conversation.clear()
-        elif line in ("/help", "/?"):
+        case ["/seed"]:
+            conversation.show_seed()
+        case ["/save", folder]:
+            print(conversation.save(folder_path(folder)), file=sys.stderr)
+        case ["/help" | "/?" | "/save"]:
             print(_HELP, file=sys.stderr)
-        else:
-            _say(conversation, line, interactive)
-
-
-def _say(conversation: _Conversation, line: str, interactive: bool) -> None:
-    try:
-        conversation.say(line)
-    except (KeyboardInterrupt, InvalidRequestError, GenerationError, RemoteError) as error:
-        if not interactive:
-            raise
-        if not isinstance(error, KeyboardInterrupt):
-            print(f"{error} /clear starts over.", file=sys.stderr)
+        case _:
+            conversation.say(line)
 
 
 def _lines(prompt: str) -> Iterator[str]:

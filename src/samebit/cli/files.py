@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samebit.commands.batch.files import PRIVATE, is_regular, make_private, open_locked, write_all
+from samebit.commands.pages import visible
 from samebit.errors import ConfigError, brief
 
 STDIO = Path("-")
@@ -25,6 +26,8 @@ class FileKind(NamedTuple):
 VERDICTS = FileKind("a file of verdicts", rb'{"version": ?\d+, ?"line": ?\d+, ?"custom_id"')
 AUDIT_REPORT = FileKind("an audit's JSON", rb'{\s*"format": ?"samebit-audit"')
 AUDIT_PAGE = FileKind("an audit's page", rb"(?s)<!doctype html>.*<title>samebit audit of ")
+DIFF_REPORT = FileKind("a diff's JSON", rb'{\s*"format": ?"samebit-diff"')
+DIFF_PAGE = FileKind("a diff's page", rb"(?s)<!doctype html>.*<title>samebit diff of ")
 BENCH_REPORT = FileKind("a report of bench", rb'{\s*"version": ?\d+,\s*"machine":', False)
 
 
@@ -96,6 +99,12 @@ def _check_kind(flag: str, path: Path, kind: FileKind) -> None:
             f"{flag} would overwrite {brief(str(path))}, which is not {kind.name}. Choose another "
             "file, or delete this one."
         )
+
+
+def print_line(line: str) -> None:
+    """Prints one line, in which users' text cannot drive the terminal."""
+    with file_errors("Standard output"):
+        print(line if line.isprintable() else visible(line).replace("\n", "\\n"), flush=True)
 
 
 @contextmanager

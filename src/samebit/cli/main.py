@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 
-from samebit.cli import audit, bench, chat, run_batch, serve, verify
+from samebit.cli import audit, bench, chat, diff, run_batch, serve, verify
 from samebit.cli.checks import check_flags
 from samebit.cli.logs import log_to_stderr
 from samebit.cli.parser import CommandParser, Parser, UsageError
@@ -25,8 +25,13 @@ COMMANDS = {
     "bench": bench,
     "audit": audit,
     "verify": verify,
+    "diff": diff,
 }
-_VERDICT_COMMANDS = {"audit", "verify"}  # their exit status 1 is a verdict, so an error is 2
+_VERDICT_COMMANDS = {
+    "audit",
+    "verify",
+    "diff",
+}  # their exit status 1 is a verdict, so an error is 2
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections import deque
@@ -209,3 +210,10 @@ def integer_in(low: int, high: int | None = None) -> Callable[[str], int]:
         return value
 
     return integer
+
+
+def folder_path(text: str) -> Path:
+    """An argparse `type`. An unset variable would otherwise mean the current folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("must be a folder, and is empty.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111

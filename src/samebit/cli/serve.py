@@ -9,7 +9,7 @@ from contextlib import suppress
 from samebit.cli.api_flags import add_api_flags, api_options
 from samebit.cli.engine_flags import add_engine_flags, check_engine_flags, engine_args
 from samebit.cli.logs import log_to_stderr
-from samebit.cli.parser import integer_in
+from samebit.cli.parser import folder_path, integer_in
 from samebit.engine.flags import add_decided_flags
 from samebit.entrypoints.server.options import HttpOptions
 from samebit.entrypoints.server.tls import TlsOptions
@@ -70,6 +70,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="SECONDS",
         help="The time that requests get to finish after a signal. Default: %(default)s.",
     )
+    add("--record", type=folder_path, metavar="DIR", help="Keep every answer and its request here.")
+    add(
+        "--record-file-mib",
+        type=integer_in(1),
+        default=default.record_file_mib,
+        metavar="N",
+        help="Records go to a new file past this size. Default: %(default)s.",
+    )
     add(
         "--uvicorn-log-level",
         choices=("trace", "debug", "info", "warning", "error", "critical"),
@@ -128,6 +136,8 @@ def _http_options(flags: Namespace) -> HttpOptions:
         max_body_mib=flags.max_body_mib,
         max_queued_seqs=flags.max_queued_seqs,
         shutdown_timeout=flags.shutdown_timeout,
+        record=flags.record,
+        record_file_mib=flags.record_file_mib,
     )
 
 

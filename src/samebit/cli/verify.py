@@ -1,109 +1,130 @@
 """`samebit verify`: checks stored replies against the model."""
 
-import asyncio
 import json
 import logging
-from argparse import SUPPRESS, ArgumentParser, Namespace
+import re
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter
-from collections.abc import Coroutine
-from contextlib import ExitStack
-from itertools import chain
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from samebit.cli.api_flags import add_api_flags, api_options
 from samebit.cli.engine_flags import add_engine_flags, check_engine_flags, engine_args
-from samebit.cli.files import VERDICTS, file_errors, input_path, open_output
+from samebit.cli.files import VERDICTS, file_errors, input_path, open_output, print_line
 from samebit.cli.logs import log_to_stderr, silence_logs
+from samebit.cli.runs import (
+    add_manifest_flags,
+    default_manifest,
+    manifest_models,
+    names_a_model,
+    take_model,
+)
 from samebit.entrypoints.progress import progress_bar
 from samebit.errors import ConfigError, brief
 
 if TYPE_CHECKING:
-    from samebit.commands.batch.entries import Entry
-    from samebit.commands.verify.verifier import Result
+    from samebit.commands.verify.run import Result
 
-USAGE = "RECORDS [MODEL] [FLAGS]"
+USAGE = "RECORDS... [MODEL] [FLAGS]"
 _SOME_ALTERED, _SOME_UNCHECKED = 1, 3
-_CHARACTER_BYTES = 16  # of memory, for a record and the reply that it is compared with
+_MOST_FIELDS = 40
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("records", type=Path, metavar="RECORDS", help="Requests with their replies, as JSON lines.")
+    add("records", metavar="RECORDS", help="Files or folders of requests with their replies.")
     add("--json", type=Path, metavar="FILE", help="Write the verdicts here too, as JSON lines.")
+    add(
+        "--last-hash",
+        type=_hash,
+        action="append",
+        metavar="HASH",
+        help="A hash from /last_record, which the chain must reach.",
+    )
+    add_manifest_flags(parser)
     add_api_flags(parser)
     add_engine_flags(parser)
     add("more_records", nargs="*", help=SUPPRESS)
 
 
-def _require_one_file(flags: Namespace) -> None:
-    model = flags.model_argument or ""
-    if flags.more_records or model.lower().endswith((".jsonl", ".json", ".ndjson")):
-        raise ConfigError(
-            "verify takes one file of records, and then the model. For several files, pipe them: "
-            "cat a.jsonl b.jsonl | samebit verify - MODEL"
-        )
+def _hash(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{64}", digits := text.strip().lower()):
+        raise ArgumentTypeError("must be 64 hexadecimal digits.")
+    return digits
 
 
-READERS = (_require_one_file, check_engine_flags, api_options)
+READERS = (take_model, check_engine_flags, api_options)
 
 
 def run(flags: Namespace) -> int:
     """Check that stored replies are what the model gives for their requests."""
-    from samebit.commands.batch.entries import count_entries, open_entries
-    from samebit.commands.batch.window import process_in_order
-    from samebit.commands.verify.verifier import Verifier
-    from samebit.entrypoints.server.openai.api import Api
+    from samebit.commands.runs.files import count_stored, files_in, read_stored
+    from samebit.commands.verify.chains import ChainCheck
+    from samebit.commands.verify.run import Verification
 
-    args, options = engine_args(flags), api_options(flags)
+    args, paths = engine_args(flags), [*map(input_path, flags.runs)]
     log_to_stderr(logging.INFO)
     silence_logs(args)
-    source, counts = input_path(flags.records), Counter[str]()
-    with file_errors(source), ExitStack() as stack:
-        total, entries = count_entries(source), stack.enter_context(open_entries(source))
-        if not (first := next(entries, None)):
-            raise ConfigError(f"{flags.records} holds no records.")
-        verdicts = stack.enter_context(open_output("--json", flags.json, VERDICTS, source))
-        verifier = Verifier(stack.enter_context(Api(args, options)))
+    with file_errors(paths[0]), ExitStack() as stack:
+        files, manifest = [file for own in paths for file in files_in(own)], default_manifest(flags)
+        total, tally = count_stored(files), _Tally(has_files=len(files) > 1)
+        verdicts = stack.enter_context(open_output("--json", flags.json, VERDICTS, *files))
+        models = (
+            None if names_a_model(flags) else stack.enter_context(closing(manifest_models(flags)))
+        )
+        verification = stack.enter_context(closing(Verification(args, api_options(flags), models)))
         # If standard output is a terminal, the verdicts themselves show the progress.
-        bar = progress_bar("Records", total, enabled=not Console().is_terminal)
-        advance = stack.enter_context(bar)
+        advance = stack.enter_context(
+            progress_bar("Records", total, enabled=not Console().is_terminal)
+        )
 
         def on_result(result: "Result") -> None:
-            counts[result.outcome.verdict] += 1
             advance()
-            _print(_format_result(result))
+            print_line(tally.add(result))
             if verdicts:
                 verdicts.write(f"{json.dumps(result.as_json())}\n")
 
-        def start(entry: "Entry") -> tuple[int, Coroutine[Any, Any, "Result"]]:
-            return _CHARACTER_BYTES * len(entry.text), verifier.verify(entry)
-
-        asyncio.run(
-            process_in_order(chain([first], entries), start, on_result, args.total_num_seqs)
-        )
-    _print(
-        ", ".join(f"{count} {_verdict_label(verdict)}" for verdict, count in sorted(counts.items()))
-    )
-    if counts["authentic"] < counts.total():
-        return _SOME_ALTERED if counts["altered"] else _SOME_UNCHECKED
-    return 0
+        chains = ChainCheck(flags.last_hash or (), may_begin=paths)
+        verification.run(read_stored(files, manifest), chains, on_result)
+    if not tally.counts:
+        raise ConfigError(f"{flags.runs[0]} holds no records.")
+    lost = [f"No record has the --last-hash {own}." for own in chains.missing_hashes()]
+    for line in (*chains.summary(), *lost, *tally.summary()):
+        print_line(line)
+    if lost or tally.counts["altered"]:
+        return _SOME_ALTERED
+    return _SOME_UNCHECKED if tally.counts["authentic"] < tally.counts.total() else 0
 
 
-def _print(line: str) -> None:
-    with file_errors("Standard output"):
-        print(line, flush=True)
+class _Tally:
+    """Counts the verdicts, the models that matched and the fields that were not checked."""
+
+    def __init__(self, *, has_files: bool) -> None:
+        self.counts, self._models, self._unchecked = Counter[str](), Counter[str](), set[str]()
+        self._has_files = has_files
+
+    def add(self, result: "Result") -> str:
+        """Returns the result's line."""
+        verdict, reason, choice, token, *_ = result.outcome
+        self.counts[verdict] += 1
+        if result.model:
+            self._models[f"{result.model}, as {result.system_fingerprint}"] += 1
+        if len(self._unchecked) < _MOST_FIELDS:
+            self._unchecked.update(result.unchecked or ())
+        line = f"{result.file}, line" if self._has_files else "Line"
+        name = "" if result.custom_id is None else f" ({brief(result.custom_id)})"
+        places = [f"choice {choice}"] * bool(choice) + [f"token {token}"] * (token is not None)
+        where = f" at {', '.join(places)}" if places else ""
+        return f"{line} {result.line}{name}: {_label(verdict)}{where}. {reason or ''}".rstrip()
+
+    def summary(self) -> list[str]:
+        lines = [f"{count} matched {model}." for model, count in self._models.items()]
+        lines += [f"Not checked: {', '.join(sorted(self._unchecked))}."] * bool(self._unchecked)
+        return [*lines, ", ".join(f"{n} {_label(own)}" for own, n in sorted(self.counts.items()))]
 
 
-def _format_result(result: "Result") -> str:
-    verdict, reason, choice, token, *_ = result.outcome
-    name = "" if result.custom_id is None else f" ({brief(result.custom_id)})"
-    places = [f"choice {choice}"] * bool(choice) + [f"token {token}"] * (token is not None)
-    where = f" at {', '.join(places)}" if places else ""
-    return f"Line {result.line}{name}: {_verdict_label(verdict)}{where}. {reason or ''}".rstrip()
-
-
-def _verdict_label(verdict: str) -> str:
+def _label(verdict: str) -> str:
     return verdict.replace("other_", "from other ")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from samebit.engine.manifest import ModelManifest
 from samebit.errors import ContextLengthError, InvalidRequestError, PoolTooSmallError, brief
 from samebit.models.costs import ModelCosts
 from samebit.models.pooling import Pooling
@@ -36,6 +37,7 @@ class ModelInfo:
     suppressed_ids: frozenset[int]  # never sampled
     sampling_defaults: Mapping[str, Any]
     costs: ModelCosts
+    manifest: ModelManifest
     pooling: Pooling | None = None  # set if the model embeds or scores, and does not generate
 
     @property

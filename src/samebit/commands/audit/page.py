@@ -1,17 +1,15 @@
-"""Renders an audit's report as one HTML page, with no scripts and no external resources."""
+"""Renders an audit's report as one HTML page."""
 
 import json
 import os
 from collections import Counter
-from importlib.resources import files
 from typing import NamedTuple
-
-import jinja2
 
 from samebit.commands.audit.answers import Answer, Token
 from samebit.commands.audit.distances import MAX_DRIFT_DISTANCE, MAX_ROUNDING_DISTANCE
 from samebit.commands.audit.grading import MAX_ROUNDING_SHIFT, Verdict, severity
 from samebit.commands.audit.report import Finding, Report
+from samebit.commands.pages import render_page
 
 _ROWS = 6  # of tokens, from the first that differs
 
@@ -36,15 +34,8 @@ class Bar(NamedTuple):
 
 
 def render(report: Report) -> str:
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: visible(value) if type(value) is str else value,
-    )
-    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
-    return template.render(
+    return render_page(
+        __package__,
         report=report,
         overall=_overall(report),
         line=MAX_ROUNDING_SHIFT,
@@ -53,11 +44,6 @@ def render(report: Report) -> str:
         bars=_bars,
         steps=_steps,
     )
-
-
-def visible(text: str) -> str:
-    """Escapes the characters that could hide or reorder text, or control a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def _overall(report: Report) -> tuple[Verdict, str]:

@@ -33,8 +33,10 @@ class Job:
     total: int | None  # unknown for a pipe
 
     async def run(self, on_row: Callable[[], None]) -> None:
+        manifest = self.api.manifest().as_json(with_templates=False)
+
         def start(entry: Entry) -> tuple[int, Coroutine[Any, Any, Row]]:
-            row = Row(self.api, entry, self.settings)
+            row = Row(self.api, entry, self.settings, manifest)
             return row.size, row.answer()
 
         def write(row: Row) -> None:

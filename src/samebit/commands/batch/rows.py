@@ -59,12 +59,12 @@ class Row:
     Any error is reported in the row, unless the engine has died.
     """
 
-    def __init__(self, api: Api, entry: Entry, settings: Json) -> None:
+    def __init__(self, api: Api, entry: Entry, settings: Json, manifest: Json) -> None:
         self.size = sys.getsizeof(entry.text)  # the bytes of memory that it may come to hold
         self._api = api
         self._characters = len(entry.text)
         self._own: Json = {"version": FORMAT_VERSION, "revision": REVISION, "line": entry.line}
-        self._own |= {"settings": settings, "request": None}
+        self._own |= {"settings": settings, "manifest": manifest, "request": None}
         self._row: Json = {"id": identity(entry), "custom_id": None, "response": None}
         self._row |= {"error": None, "samebit": self._own}
         self._body: ChatBody | CompletionBody | PoolingBody | None = None

@@ -5,8 +5,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from samebit.commands.batch.entries import Entry
-
+Entry = TypeVar("Entry")
 Result = TypeVar("Result")
 
 # Finished results wait for those before them, so the window is wider than the batch.

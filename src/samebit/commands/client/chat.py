@@ -1,14 +1,15 @@
 """Streams chat replies from an OpenAI-compatible server, for `samebit chat --url`."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import httpx
 
 from samebit.commands.client.addresses import check_model_name, key_headers, root_url
 from samebit.commands.client.failures import quoted_error, remote_errors
-from samebit.commands.client.streams import Json, events_in
+from samebit.commands.client.streams import Json, events_in, whole_reply
+from samebit.engine.manifest import Manifest
 from samebit.errors import InvalidRequestError, RemoteError
 
 _CONNECT_SECONDS = 10  # a reply may take any time, and Ctrl-C stops it
@@ -31,22 +32,37 @@ class RemoteChat:
         with remote_errors(self._url):
             self.model = model or self._first_model()
 
-    def reply(self, messages: Sequence[Json]) -> Iterator[tuple[str, str, str | None]]:
-        """Yields each new piece of reasoning and of content, and the finish reason once known."""
+    def reply(
+        self, messages: Sequence[Json], on_end: Callable[[Json, Json], None]
+    ) -> Iterator[tuple[str, str, str | None]]:
+        """Yields each new piece of reasoning and of content, and the finish reason once known.
+
+        `on_end` gets the request and the whole response.
+        """
         body = {"model": self.model, "messages": messages, "stream": True, **self._settings}
-        finish, url = None, f"{self._url}/v1/chat/completions"
+        finish, chunks, url = None, [], f"{self._url}/v1/chat/completions"
         with remote_errors(self._url), self._http.stream("POST", url, json=body) as response:
             self._check(response)
             for event in (e for line in _lines(response) for e in events_in([line])):
                 if event.get("error"):
                     cause = quoted_error(event, self._key)
                     raise RemoteError(f"{self._url} failed in mid-reply: {cause}")
+                chunks.append(event)
                 for choice in event["choices"]:
                     delta, finish = choice["delta"], choice.get("finish_reason") or finish
                     reasoning = delta.get("reasoning") or delta.get("reasoning_content")
                     yield str(reasoning or ""), str(delta.get("content") or ""), finish
         if finish is None:
             raise RemoteError(f"{self._url} ended its reply early.")
+        with remote_errors(self._url):
+            on_end(body, whole_reply(chunks))
+
+    def manifest(self) -> Manifest:
+        with remote_errors(self._url):
+            if (response := self._http.get(f"{self._url}/manifest")).status_code == 404:
+                raise RemoteError(f"{self._url} has no manifest. Only samebit's replies are saved.")
+            self._check(response)
+            return Manifest.model_validate(response.json())
 
     def close(self) -> None:
         self._http.close()

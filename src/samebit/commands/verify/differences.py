@@ -14,8 +14,8 @@ Path: TypeAlias = tuple[str | int, ...]
 _NEEDED = {"text", "message", "content", "finish_reason"}
 _NEEDED |= {"tool_calls", "function", "name", "arguments"}
 _BY_TOKEN = (("logprobs", "top_logprobs"), ("prompt_logprobs",))  # their keys are not fields
-_ABOUT_THE_REPLY = ("seed", "prompt_token_ids", "prompt_logprobs", "chat_template_date")
-_COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
+ABOUT_THE_REPLY = ("seed", "prompt_token_ids", "prompt_logprobs", "chat_template_date")
+COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
 _NOTHING: tuple[object, ...] = (None, "", [])
 
 
@@ -50,11 +50,11 @@ def in_choice(stored: Json, derived: Json) -> Iterator[Difference]:
 
 
 def in_envelope(stored: Json, derived: Json) -> Iterator[Difference]:
-    for key in _ABOUT_THE_REPLY:
+    for key in ABOUT_THE_REPLY:
         if stored.get(key) is not None:
             yield from _between(stored[key], derived.get(key), (key,))
     if isinstance(usage := stored.get("usage"), dict):
-        for key in filter(usage.__contains__, _COUNTS):
+        for key in filter(usage.__contains__, COUNTS):
             yield from _between(usage[key], derived["usage"][key], ("usage", key))
 
 

@@ -34,6 +34,10 @@ class PooledRecord(NamedTuple):
     reply: Json
 
     @property
+    def whole(self) -> Json:
+        return self.reply
+
+    @property
     def fingerprint(self) -> str:
         return str(self.reply["system_fingerprint"])
 
@@ -100,7 +104,7 @@ def _differences(stored: Any, derived: Json | None) -> Iterator[str]:
 def _between_numbers(key: str, stored: object, derived: object) -> Iterator[str]:
     """Clients decode base64 and round to float32, so the values count, and not their spelling."""
     try:
-        theirs, ours = _floats(stored), _floats(derived)
+        theirs, ours = floats_in(stored), floats_in(derived)
     except (TypeError, ValueError, OverflowError):
         yield f".{key} is {brief(stored, 40)}, which is not numbers."
         return
@@ -111,7 +115,7 @@ def _between_numbers(key: str, stored: object, derived: object) -> Iterator[str]
         yield f".{key}{where} is {theirs.flat[first]}, and should be {ours.flat[first]}."
 
 
-def _floats(value: Any) -> Any:
+def floats_in(value: Any) -> Any:
     if isinstance(value, str):
         return np.frombuffer(base64.b64decode(value, validate=True), "<f4")
     if not all(type(x) in (int, float) for x in (value if isinstance(value, list) else [value])):

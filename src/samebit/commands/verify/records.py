@@ -10,7 +10,7 @@ from samebit.commands.batch.rows import FORMAT_VERSION
 from samebit.commands.client.streams import Json, whole_reply
 from samebit.commands.verify import translated
 from samebit.commands.verify.pooled import PooledRecord, read_pooled
-from samebit.commands.verify.sdk import may_be_accumulated, remove_sdk_fields
+from samebit.commands.verify.sdk import as_posted, chunks_in, may_be_accumulated, remove_sdk_fields
 from samebit.entrypoints.server.errors import failure_of
 from samebit.entrypoints.server.openai.schemas import ChatBody, CompletionBody
 from samebit.entrypoints.server.protocols import TRANSLATORS
@@ -28,7 +28,7 @@ class Choice(_Seeded):
     """The fields of a recorded choice that its replay needs."""
 
     index: StrictInt
-    token_ids: list[StrictInt] | None = None
+    token_ids: list[StrictInt]
     finish_reason: StrictStr | None = None
 
 
@@ -45,11 +45,12 @@ class Record(NamedTuple):
     """A stored request and its response, ready to be verified."""
 
     body: ChatBody | CompletionBody
-    reply: Json
+    whole: Json  # the response, or what its stream adds up to
+    reply: Json  # the same in the form that is compared
     claims: Claims
-    settings: Json  # empty unless run-batch made the record
+    settings: Json  # empty unless run-batch or a manifest gives them
     is_stream: bool
-    may_lack_ids: bool  # a client may have put its chunks together, and kept only the first ids
+    may_lack_ids: bool  # none were asked for, or a client joined its chunks and kept the first ids
     unconfirmed: str | None  # the path of a value that a client derived, and that we cannot
     # Set for the routes that are translated. `body` is then their chat, and `reply` is comparable.
     translation: Translation[Any, Any] | None = None
@@ -90,7 +91,7 @@ def read_record(given: Json) -> Record | PooledRecord:
         }:
             settings = _settings_of_model(settings, reply.get("system_fingerprint"))
         case {"request": dict(body), "response": dict() | list() as reply}:
-            pass
+            body = _with_history(as_posted(body), given.get("history"))
         case _:
             raise InvalidRequestError(
                 'It is neither a row of run-batch nor an object with "request" and "response".'
@@ -99,16 +100,35 @@ def read_record(given: Json) -> Record | PooledRecord:
         return pooled
     if route := translated.route_of(reply):
         return _translated_record(route, body, reply, settings)
-    if isinstance(reply, list):
-        reply = _joined(reply)
+    if is_stream := isinstance(reply, list):
+        reply = _joined(chunks_in(reply))
+    assert isinstance(reply, dict)
+    lacks_ids = _fill_in_ids(reply)
     claims, request = _claims_of(reply), _request_of(body)
     if "return_tokens_as_token_ids" not in request.model_fields_set:  # a flag may have set it
         request.return_tokens_as_token_ids = _has_tokens_as_ids(reply)
-    is_stream = isinstance(given["response"], list)
     is_saved_chat = isinstance(request, ChatBody) and not (settings or is_stream)
-    may_lack_ids = is_saved_chat and may_be_accumulated(reply)
+    lacks_ids = lacks_ids or (is_saved_chat and may_be_accumulated(reply))
     unconfirmed = remove_sdk_fields(reply)
-    return Record(request, reply, claims, settings, is_stream, may_lack_ids, unconfirmed)
+    return Record(request, reply, reply, claims, settings, is_stream, lacks_ids, unconfirmed)
+
+
+def _with_history(body: Json, history: object) -> Json:
+    """Puts the items that a server recorded for `previous_response_id` in its place."""
+    if not isinstance(history, list):
+        return body
+    own = body.get("input") or []
+    items = own if isinstance(own, list) else [{"role": "user", "content": own}]
+    return body | {"input": [*history, *items], "previous_response_id": None}
+
+
+def _fill_in_ids(reply: Json) -> bool:
+    """Gives an empty list to each choice without token ids. Returns whether there was one."""
+    given = choices if isinstance(choices := reply.get("choices"), list) else []
+    lacking = [own for own in given if isinstance(own, dict) and own.get("token_ids") is None]
+    for choice in lacking:
+        choice["token_ids"] = []
+    return bool(lacking)
 
 
 def _settings_of_model(settings: Json, fingerprint: object) -> Json:
@@ -125,14 +145,16 @@ def _settings_of_model(settings: Json, fingerprint: object) -> Json:
 def _translated_record(
     route: str, body: Json, response: Json | list[Json], settings: Json
 ) -> Record:
-    """Its token ids are optional, since the anthropic SDK drops those of a stream."""
-    reply, unconfirmed = translated.comparable(route, response)
+    whole = translated.whole(route, response)
+    reply, unconfirmed = translated.comparable(route, whole)
     claims, is_stream = _claims_of(reply), isinstance(response, list)
     with _valid_request():
         translation = TRANSLATORS[route](body | {"return_token_ids": True})
     lacks_ids = not claims.choices[0].token_ids
     chat = translation.chat
-    return Record(chat, reply, claims, settings, is_stream, lacks_ids, unconfirmed, translation)
+    return Record(
+        chat, whole, reply, claims, settings, is_stream, lacks_ids, unconfirmed, translation
+    )
 
 
 def _has_tokens_as_ids(reply: Json) -> bool:
@@ -155,8 +177,6 @@ def _claims_of(reply: Json) -> Claims:
         claims = Claims.model_validate(reply)
     except ValidationError as error:
         raise InvalidRequestError(f"In its response: {explain(error)}") from error
-    if any(choice.token_ids is None for choice in claims.choices):
-        raise InvalidRequestError("It has no token ids. Ask for them with return_token_ids.")
     if not claims.system_fingerprint:
         raise InvalidRequestError("It has no system_fingerprint.")
     claims.choices.sort(key=lambda choice: choice.index)

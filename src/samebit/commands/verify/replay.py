@@ -74,13 +74,13 @@ class Replay:
         return comparable(translation.route, await translation.encoder_of(reply).as_data())[0]
 
     def _usable(self, choice: Choice) -> tuple[int, ...]:
-        return tuple(takewhile(lambda i: 0 <= i < self._model.vocab_size, choice.token_ids or ()))
+        return tuple(takewhile(lambda i: 0 <= i < self._model.vocab_size, choice.token_ids))
 
     def _lacking_ids(self, derived: Json) -> set[int]:
         """Returns the finished choices of which a client may have kept only the first ids."""
         lacking = set()
         for choice, ours in zip(self._record.claims.choices, derived["choices"], strict=True):
-            ids = choice.token_ids or []
+            ids = choice.token_ids
             is_start = len(ids) < len(ours["token_ids"]) and ids == ours["token_ids"][: len(ids)]
             if self._record.may_lack_ids and choice.finish_reason and is_start:
                 lacking.add(choice.index)
@@ -105,7 +105,7 @@ class Replay:
         return Outcome("authentic")
 
     def _by_tokens(self, request: Request, choice: Choice, drawn: list[int]) -> Outcome | None:
-        for place, (theirs, ours) in enumerate(zip_longest(choice.token_ids or (), drawn)):
+        for place, (theirs, ours) in enumerate(zip_longest(choice.token_ids, drawn)):
             if theirs == ours:
                 continue
             if theirs is None and choice.finish_reason is None:
@@ -124,9 +124,7 @@ class Replay:
         return None
 
     def _by_fields(self, request: Request, stored: Json, derived: Json) -> Outcome | None:
-        if "message" in derived or self._record.translation:
-            stored = as_sent(stored, derived)
-        if not (differences := list(in_choice(stored, derived))):
+        if not (differences := list(in_choice(as_sent(stored, derived), derived))):
             return None
         skip = request.params.skip_special_tokens
         detokenizer = Detokenizer(self._model.tokenizer, request.real_ids, skip_special_tokens=skip)
@@ -149,7 +147,7 @@ class Replay:
             return None
         if agreed == drawn and self._fills_our_context(request, drawn):
             return f"It goes on past this run's --max-model-len of {ours}."
-        length = len(choice.token_ids or ())
+        length = len(choice.token_ids)
         theirs = len(request.prompt_ids) + length
         if agreed == length and self._filled_its_context(choice) and known in (None, theirs):
             return f"It ends where only --max-model-len {theirs} would end it."
@@ -174,7 +172,7 @@ class Replay:
 
     @property
     def _counted_length(self) -> int | None:
-        """The output tokens that a translated reply's usage counts, since it may have no ids."""
-        record = self._record
-        count = record.reply["usage"].get("completion_tokens") if record.translation else None
+        """The output tokens that a lone choice's usage counts, since it may have no ids."""
+        usage, is_lone = self._record.reply.get("usage"), len(self._record.claims.choices) == 1
+        count = usage.get("completion_tokens") if is_lone and isinstance(usage, dict) else None
         return count if isinstance(count, int) else None

@@ -11,6 +11,20 @@ from typing import Any
 
 from samebit.commands.client.streams import Json
 
+_CLIENT_OPTIONS = ("extra_body", "extra_headers", "extra_query", "timeout")
+
+
+def as_posted(arguments: Json) -> Json:
+    """Returns the body that an SDK sends for these arguments. A body is returned as it is."""
+    body = {name: value for name, value in arguments.items() if name not in _CLIENT_OPTIONS}
+    return body | extra if isinstance(extra := arguments.get("extra_body"), dict) else body
+
+
+def chunks_in(events: list[Any]) -> list[Any]:
+    """`.stream()` wraps each chunk in an event, and adds events of its own."""
+    wrapped = (own for own in events if isinstance(own, dict) and own.get("type") == "chunk")
+    return [event.get("chunk") for event in wrapped] or events
+
 
 def remove_sdk_fields(reply: Json) -> str | None:
     """Removes the SDK's fields in place. Returns the path of one that is not its text's JSON."""
@@ -46,8 +60,9 @@ def as_sent(stored: Json, derived: Json) -> Json:
             sent.pop("stop_reason", None)
     match stored:
         case {"index": index, "logprobs": {"content": list(entries)}} if index:
+            first = first or len(entries) - len(derived["token_ids"])  # it has no ids to go by
             is_doubled = entries[:first] == entries[first : 2 * first]
-            if is_doubled and len(entries) == first + len(derived["token_ids"]):
+            if first > 0 and is_doubled and len(entries) == first + len(derived["token_ids"]):
                 sent["logprobs"] = stored["logprobs"] | {"content": entries[first:]}
     return sent
 

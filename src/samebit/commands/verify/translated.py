@@ -14,7 +14,7 @@ from samebit.entrypoints.server.protocols import MESSAGES, RESPONSES
 from samebit.errors import InvalidRequestError
 
 _ORIGIN = ("system_fingerprint", "samebit_revision", "seed", "chat_template_date")
-_STATED = (
+STATED = (
     *("role", "instructions", "temperature", "top_p", "max_output_tokens", "parallel_tool_calls"),
 )
 _CUT_OFF = ("incomplete", "max_tokens", "model_context_window_exceeded")
@@ -32,12 +32,20 @@ def route_of(response: object) -> str | None:
     return None
 
 
-def comparable(route: str, response: Json | list[Json]) -> tuple[Json, str | None]:
+def whole(route: str, response: Json | list[Json]) -> Json:
+    """Returns the reply itself, or the one that a stream's events add up to."""
+    if not isinstance(response, list):
+        return response
+    try:
+        return _last_response(response) if route == RESPONSES else _joined_message(response)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise InvalidRequestError(f"Its response is not a reply of {route}.") from error
+
+
+def comparable(route: str, response: Json) -> tuple[Json, str | None]:
     """Returns the reply to compare, and the path of a parsed value that is not its text's JSON."""
     unconfirmed: list[str] = []
     try:
-        if isinstance(response, list):
-            response = _last_response(response) if route == RESPONSES else _joined_message(response)
         usage = response.get("usage") or {}
         counts = {"completion_tokens": usage.get("output_tokens")}
         if route == RESPONSES:
@@ -54,7 +62,7 @@ def comparable(route: str, response: Json | list[Json]) -> tuple[Json, str | Non
             "token_ids": response.get("token_ids") or [],
             key: _outputs(response[key], key, unconfirmed, has_own_ids=route == RESPONSES),
             **{name: response.get(name) for name in ending},
-            **{name: response[name] for name in _STATED if name in response},
+            **{name: response[name] for name in STATED if name in response},
             "output_text": response.get("output_text") or _output_text(response[key]),
             "finish_reason": _finish_reason(response.get(ending[0])),
         }

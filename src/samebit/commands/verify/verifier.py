@@ -5,17 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from samebit.commands.batch.entries import Entry
-from samebit.commands.batch.rows import parsed
-from samebit.commands.client.streams import Json
 from samebit.commands.verify.corrections import correction_for
 from samebit.commands.verify.mismatch import Mismatch
 from samebit.commands.verify.outcome import Outcome
 from samebit.commands.verify.parsers import Parsers, accepted_parsers, other_parsers
 from samebit.commands.verify.pooled import PooledRecord, replay_pooled
-from samebit.commands.verify.records import Record, read_record
+from samebit.commands.verify.records import Record
 from samebit.commands.verify.replay import Replay
-from samebit.commands.verify.row_ids import row_id_fault
 from samebit.engine.startup.revisions import revision_0_hint
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.openai.reply import Reply
@@ -24,25 +20,11 @@ from samebit.errors import GenerationError, InvalidRequestError, brief
 from samebit.policy.flags import flag
 from samebit.version import REVISION
 
-FORMAT_VERSION = 1
 _FLAGS_TO_TRY = (
     "Give the MODEL and the flags that made it. The usual ones are --quantization (int8, int16, "
     "fp8 or int4), --kv-cache-dtype fp8, --revision, --lora-modules, --chat-template, "
     "--generation-config and --device."
 )
-
-
-class Result(NamedTuple):
-    """One entry of the report: a record's `Outcome`, with its line number and `custom_id`."""
-
-    line: int
-    custom_id: str | int | None
-    outcome: Outcome
-
-    def as_json(self) -> Json:
-        where = {"version": FORMAT_VERSION, "line": self.line, "custom_id": self.custom_id}
-        verdict, reason, choice, token, *_ = self.outcome
-        return where | {"verdict": verdict, "reason": reason, "choice": choice, "token": token}
 
 
 class _Attempt(NamedTuple):
@@ -59,18 +41,10 @@ class Verifier:
     def __init__(self, api: Api) -> None:
         self._judges = [_Judge(api.only(model)) for model in api.models]
 
-    async def verify(self, entry: Entry) -> Result:
-        given: Json = {}
-        try:
-            record = read_record(given := parsed(entry))
-            outcome = await max(self._judges, key=lambda judge: judge.fit(record)).judge(record)
-            if outcome.verdict == "authentic":
-                fault = await asyncio.to_thread(row_id_fault, given)
-                outcome = fault or outcome
-        except (InvalidRequestError, GenerationError) as error:
-            outcome = Outcome("unverifiable", str(error))
-        name = given.get("custom_id")
-        return Result(entry.line, name if isinstance(name, str | int) else None, outcome)
+    async def judge(self, record: Record | PooledRecord) -> tuple[Outcome, str]:
+        """Returns the outcome, and a description of the model that the record was checked on."""
+        judge = max(self._judges, key=lambda judge: judge.fit(record))
+        return await judge.judge(record), judge.description
 
 
 class _Judge:
@@ -79,6 +53,7 @@ class _Judge:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._model = api.engine.model
+        self.description = str(self._model.manifest)
         self._fingerprints = {c["id"]: c["system_fingerprint"] for c in api.registry.cards()}
 
     def fit(self, record: Record | PooledRecord) -> tuple[bool, ...]:

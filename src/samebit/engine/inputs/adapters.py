@@ -6,11 +6,12 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from samebit.backends.base import Adapter
+from samebit.engine.manifest import Origin
 from samebit.errors import InvalidRequestError, ModelError, brief
 from samebit.loading.adapter_data import AdapterData
 from samebit.loading.hub import Hub, ModelSource
@@ -47,6 +48,7 @@ class LoadedAdapter:
     digest: str
     weights: Adapter  # in the form that the engine's executor takes
     chat_conflict: str | None = None  # why it cannot be used for chats, if that is so
+    origin: Origin | None = None  # known in the process that read it
 
 
 class AdapterStore:
@@ -82,14 +84,14 @@ class AdapterStore:
             raise InvalidRequestError(message, "lora_request")
         return self.load(os.fspath(request.lora_path))
 
-    def load(self, path: str) -> LoadedAdapter:
+    def load(self, path: str, revision: str | None = None) -> LoadedAdapter:
         if self._read is None:
             raise InvalidRequestError(
                 "Adapters need --enable-lora, or enable_lora=True.", "lora_path"
             )
         try:
-            folder = ModelSource(path, files=_FILES, hub=self._hub).folder
-            stamp = _file_stamp(folder)
+            source = ModelSource(path, revision, _FILES, self._hub)
+            stamp = _file_stamp(folder := source.folder)
             with self._lock:
                 adapter = self._recent.pop(stamp, None) or self._from_data(
                     self._read(folder), self._find_conflict(folder)
@@ -99,7 +101,7 @@ class AdapterStore:
         except ModelError as error:
             message = f"Cannot load the adapter {brief(path, 200)}. {error}"
             raise InvalidRequestError(message, "lora_path") from error
-        return adapter
+        return replace(adapter, origin=Origin.of(path, source.commit))
 
     def adopt(self, digest: str, fetch: Callable[[], AdapterData]) -> LoadedAdapter:
         """Returns an adapter that another process has read. Calls `fetch` if it is not cached."""

@@ -41,6 +41,15 @@ class PackedLogprobs(Sequence[dict[int, Logprob] | None]):
             sample.token_id, sample.logprob, sample.rank, *chain(*sample.top)
         )
 
+    def extend(self, other: "PackedLogprobs") -> None:
+        self._record = other._record if other._data else self._record
+        self._data += other._data
+
+    def __copy__(self) -> "PackedLogprobs":
+        twin = PackedLogprobs(self._tokenizer, of_prompt=bool(self._unscored))
+        twin.extend(self)
+        return twin
+
     def chosen(self) -> Iterator[float | None]:
         """Yields the logprob of the chosen token at each position."""
         yield from [None] * self._unscored

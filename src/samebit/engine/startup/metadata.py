@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -13,6 +14,7 @@ from samebit.backends.base import Adapter
 from samebit.engine.args import EngineArgs
 from samebit.engine.inputs.adapters import AdapterStore
 from samebit.engine.inputs.processor import InputProcessor
+from samebit.engine.manifest import ModelManifest, Origin, changed_settings
 from samebit.engine.model_info import ModelInfo
 from samebit.engine.startup.revisions import FIRST_DEFAULT_DATE
 from samebit.engine.startup.tasks import fitted_pooling, pair_template, pooling_options
@@ -72,11 +74,16 @@ class ModelMetadata:
 
     def __init__(self, args: EngineArgs) -> None:
         source, self._args = find_model(args.model, args.revision, args.hub), args
+        self._generation, self._origin = (
+            _generation_options(args),
+            Origin.of(args.model, source.commit),
+        )
         settings = settings_of(
-            source, args.config_overrides, _generation_options(args), pooling_options(args)
+            source, args.config_overrides, self._generation, pooling_options(args)
         )
         self.settings = settings._replace(config=settings.config.within(args.max_model_len))
         source = tokenizer_source(args, source)
+        self._tokenizer_origin = Origin.of(args.tokenizer or args.model, source.commit)
         origin = source.description.metadata if isinstance(source, GgufSource) else source.folder
         self._tokenizer = Tokenizer(origin)
         template = find_template(origin, args.chat_template)
@@ -107,6 +114,8 @@ class ModelMetadata:
             _fingerprint(loaded.arithmetic, identity, *pair)
             for pair in product(_spellings(self._template), _spellings(self._tool_template))
         ]
+        implied = self._template.reasoning_parser if self._template else None
+        parser = None if self.settings.pooling else choose_parser(args.reasoning_parser, implied)
         model = ModelInfo(
             name=args.model,
             fingerprint=fingerprints[0],
@@ -116,11 +125,7 @@ class ModelMetadata:
             tool_template=self._tool_template,
             markers=None if args.trust_special_tokens else Markers(self._tokenizer, sources),
             grammars=GrammarCompiler(self._tokenizer, config.vocab_size, self._eos_token_ids),
-            reasoning_parser=None
-            if self.settings.pooling
-            else choose_parser(
-                args.reasoning_parser, self._template.reasoning_parser if self._template else None
-            ),
+            reasoning_parser=parser,
             processed_logprobs=args.logprobs_mode == "processed_logprobs",
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
@@ -131,6 +136,7 @@ class ModelMetadata:
             suppressed_ids=self.settings.suppressed_ids,
             sampling_defaults=self.settings.sampling_defaults,
             costs=loaded.costs,
+            manifest=self._manifest(fingerprints[0], identity, max_model_len, parser),
             pooling=self.settings.pooling,
         )
         read = partial(read_adapter, shapes=loaded.linear_shapes, max_rank=args.max_lora_rank)
@@ -143,6 +149,31 @@ class ModelMetadata:
         )
         return InputProcessor(
             model, adapters, args.seed, args.max_logprobs, args.scheduling_policy == "priority"
+        )
+
+    def _manifest(
+        self, fingerprint: str, identity: dict[str, object], limit: int, parser: str | None
+    ) -> ModelManifest:
+        args, templates = self._args, [_spellings(own)[1] for own in self._templates]
+        if args.generation_config not in ("auto", "vllm"):  # a folder, whose file is taken in
+            overrides = dict(self._generation.overrides)
+            args = replace(args, generation_config="vllm", override_generation_config=overrides)
+        own_template = self._template.source if args.chat_template and self._template else None
+        return ModelManifest(
+            system_fingerprint=fingerprint,
+            model=self._origin,
+            tokenizer=self._tokenizer_origin if args.tokenizer or args.tokenizer_revision else None,
+            digests={
+                "config": _digest(identity["config"]),
+                "weights": str(identity["weights"]),
+                "tokenizer": self._tokenizer.digest,
+                "chat_template": _digest(templates),
+            },
+            settings=dict(changed_settings(args)),
+            has_own_template=own_template is not None,
+            chat_template=own_template,
+            max_model_len=limit,
+            reasoning_parser=parser,
         )
 
     def _chat_conflict(self, adapter: Path) -> str | None:
@@ -223,5 +254,8 @@ def _fingerprint(
 ) -> str:
     identity = identity | {"template": [template, identity["template"]]}
     identity |= {"tool_template": tool_template} if tool_template else {}
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return f"samebit-{arithmetic}-{digest[:16]}"
+    return f"samebit-{arithmetic}-{_digest(identity)[:16]}"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -31,6 +31,7 @@ from samebit.entrypoints.server.openai.schemas import (
 )
 from samebit.entrypoints.server.options import HttpOptions
 from samebit.entrypoints.server.pooling.routes import add_pooling_routes
+from samebit.entrypoints.server.recording.recorder import Recorder
 from samebit.entrypoints.server.request_context import (
     BodyRoute,
     Context,
@@ -45,7 +46,7 @@ from samebit.version import __version__
 _EXPECTED = (SamebitError, ValidationError, HTTPException)
 
 
-def create_app(api: Api, options: HttpOptions) -> FastAPI:
+def create_app(api: Api, options: HttpOptions, recorder: Recorder | None = None) -> FastAPI:
     app = FastAPI(
         title="samebit",
         version=__version__,
@@ -57,7 +58,7 @@ def create_app(api: Api, options: HttpOptions) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.router.route_class = BodyRoute
-    app.state.resources = SharedResources(options, api.thread_pools)
+    app.state.resources = SharedResources(options, api.thread_pools, recorder)
     for kind in (*_EXPECTED, Exception):
         app.add_exception_handler(kind, _error_response)
     if options.api_keys:
@@ -77,6 +78,8 @@ def create_app(api: Api, options: HttpOptions) -> FastAPI:
     add_messages_routes(app, api, capacity)
     add_pooling_routes(app, api, capacity)
     _add_server_routes(app, api)
+    if recorder:
+        _add_record_routes(app, recorder)
     if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
         _add_adapter_routes(app, api)
     if options.docs:
@@ -101,7 +104,7 @@ def _add_text_routes(app: FastAPI, api: Api, capacity: Capacity) -> None:
             body.cache_salt = cache_salt(context.scope, body.cache_salt)
             reply = await api.reply_to(body, size=context.size)
             context.lease.add(reply.size)
-            await context.writer.send_reply(reply)
+            await context.writer.send_reply(reply, context.begin_record(reply.entry))
 
     @app.post("/v1/chat/completions", openapi_extra=openapi.generation(chat))
     async def chat_completions(body: ChatBody, context: Context) -> None:
@@ -142,6 +145,11 @@ def _add_server_routes(app: FastAPI, api: Api) -> None:
         served, entry = api.find(name)
         return json_response(served.registry.card(entry))
 
+    @app.get("/manifest")
+    async def manifest() -> Response:
+        """Says which models and settings make this server's fingerprints."""
+        return json_response(api.manifest().as_json())
+
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
         """Returns the special tokens and the chat template."""
@@ -170,6 +178,13 @@ def _add_server_routes(app: FastAPI, api: Api) -> None:
         for served in api.models:
             await asyncio.wrap_future(served.engine.reset_prefix_cache())
         return json_response({"success": True})
+
+
+def _add_record_routes(app: FastAPI, recorder: Recorder) -> None:
+    @app.get("/last_record")
+    async def last_record() -> Response:
+        """Returns the number and the hash of the newest record."""
+        return json_response(recorder.chain.last._asdict())
 
 
 def _add_adapter_routes(app: FastAPI, api: Api) -> None:

@@ -10,6 +10,7 @@ from samebit.errors import (
     EngineDeadError,
     InvalidRequestError,
     PoolTooSmallError,
+    RecordingError,
     SamebitError,
 )
 from samebit.policy.screening import MAX_PROBLEMS
@@ -87,6 +88,8 @@ def failure_of(error: Exception) -> Failure:
             return Failure(429, str(error))
         case EngineDeadError():
             return Failure(503, str(error))
+        case RecordingError():
+            return Failure(507, str(error), code="not_recorded")
         case SamebitError():
             return Failure(500, str(error))
     return Failure(500, "The server failed on this request. Its log has the cause.")

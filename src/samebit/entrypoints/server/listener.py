@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import ipaddress
+import json
 import logging
 import signal
 import socket
+from contextlib import ExitStack, closing
 
 import uvicorn
 
@@ -15,6 +17,8 @@ from samebit.entrypoints.server.app import create_app
 from samebit.entrypoints.server.connection import Connection
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.options import ApiOptions, HttpOptions
+from samebit.entrypoints.server.recording.chain import ChainWriter
+from samebit.entrypoints.server.recording.recorder import Recorder
 from samebit.errors import ConfigError, brief
 
 logger = logging.getLogger(__name__)
@@ -25,8 +29,8 @@ _ERROR_DELIVERY_SECONDS = 5  # time for aborted requests' errors to reach their 
 class _DrainingServer(uvicorn.Server):
     """A uvicorn server that, on a signal, stops listening and lets accepted requests finish."""
 
-    def __init__(self, api: Api, options: HttpOptions) -> None:
-        app = create_app(api, options)
+    def __init__(self, api: Api, options: HttpOptions, chain: ChainWriter | None = None) -> None:
+        app = create_app(api, options, Recorder(api, chain) if chain else None)
         config = uvicorn.Config(
             access_log.AccessLog(app) if options.access_log else app,
             http=Connection,
@@ -59,13 +63,21 @@ class _DrainingServer(uvicorn.Server):
 
 def serve(args: EngineArgs, api_options: ApiOptions, options: HttpOptions) -> None:
     """Serves until a signal arrives. Binds before loading the model, so a busy port fails fast."""
-    with _bind(options.host, options.port) as listener, Api(args, api_options) as api:
+    with ExitStack() as stack:
+        listener, chain = stack.enter_context(_bind(options.host, options.port)), None
+        if options.record:
+            chain = stack.enter_context(
+                closing(ChainWriter(options.record, options.record_file_mib))
+            )
+            logger.info("Recording every answer, with its request, in %s.", options.record)
+        api = stack.enter_context(Api(args, api_options))
+        logger.info("Manifest: %s", json.dumps(api.manifest().as_json(with_templates=False)))
         if args.seed is not None:
             logger.info(
                 "With --seed, a repeated prompt repeats its answer unless the request has a seed "
                 "of its own. Use n for several different answers."
             )
-        server = _DrainingServer(api, options)
+        server = _DrainingServer(api, options, chain)
         try:
             listener.listen(server.config.backlog)
         except OSError as error:

@@ -4,8 +4,10 @@ import re
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from samebit.engine.model_info import ModelInfo
+from samebit.entrypoints.server.recording.chain import DEFAULT_FILE_MIB
 from samebit.errors import ConfigError, brief
 from samebit.processing.replies.formats import TOOL_FORMATS
 from samebit.processing.replies.selection import AUTO, NONE, are_compatible, choose_parser
@@ -77,6 +79,8 @@ class HttpOptions:
     max_body_mib: int = 32
     max_queued_seqs: int = 16384
     shutdown_timeout: int = 60
+    record: Path | None = None
+    record_file_mib: int = DEFAULT_FILE_MIB
 
     def __post_init__(self) -> None:
         refined = (tuple(self.allowed_methods), tuple(self.allowed_headers), self.allow_credentials)

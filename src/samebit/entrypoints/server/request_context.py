@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeAlias
@@ -13,8 +13,12 @@ from starlette.types import Receive, Scope, Send
 
 from samebit.entrypoints.server.bodies import parse_body, receive_body
 from samebit.entrypoints.server.budgets import Lease, MemoryBudget
+from samebit.entrypoints.server.guards import route_path
+from samebit.entrypoints.server.openai.model_registry import ModelEntry
+from samebit.entrypoints.server.openai.reply import Keep
 from samebit.entrypoints.server.openai.schemas import Body
 from samebit.entrypoints.server.options import HttpOptions
+from samebit.entrypoints.server.recording.recorder import Recorder
 from samebit.entrypoints.server.streaming import ResponseWriter
 from samebit.entrypoints.server.thread_pools import ThreadPools
 
@@ -25,8 +29,11 @@ _INLINE_BYTES = 2**13  # a body up to this size is parsed on the event loop
 class SharedResources:
     """The options, thread pools and memory budgets that all HTTP requests share."""
 
-    def __init__(self, options: HttpOptions, thread_pools: ThreadPools) -> None:
+    def __init__(
+        self, options: HttpOptions, thread_pools: ThreadPools, recorder: Recorder | None
+    ) -> None:
         self.options = options
+        self.recorder = recorder
         self.thread_pools = thread_pools
         self.requests = MemoryBudget("bodies and prompts", options.budget_bytes)
         self.replies = MemoryBudget("unsent replies", options.budget_bytes)
@@ -39,6 +46,13 @@ class RequestContext(NamedTuple):
     size: int  # of the body, in bytes
     lease: Lease  # counts the memory of the body and of its prompts
     writer: ResponseWriter
+    recorder: Recorder | None
+    data: bytes  # the body as it was sent, if there is a recorder
+
+    def begin_record(self, entry: ModelEntry, history: Sequence[bytes] = ()) -> Keep | None:
+        """Returns the function that records the response, if the server keeps records."""
+        url = route_path(self.scope)
+        return self.recorder.begin(url, self.data, entry, history) if self.recorder else None
 
 
 # The annotation of a route's `context`. `BodyRoute` supplies it, and OpenAPI leaves it out.
@@ -81,7 +95,8 @@ class _EndpointCall(Response):
                 Request(scope, receive), resources.options.max_body_mib, lease
             )
             writer = ResponseWriter(scope, receive, send, resources.thread_pools, unsent)
-            context = RequestContext(scope, len(data), lease, writer)
+            lease.add(len(sent := bytes(data) if resources.recorder else b""))
+            context = RequestContext(scope, len(data), lease, writer, resources.recorder, sent)
             await _until_disconnect(self._answer(data, context, receive, send), receive)
 
     async def _answer(

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from samebit.entrypoints.server.budgets import Lease
 from samebit.entrypoints.server.encoding import encode, pieces, read_block
 from samebit.entrypoints.server.errors import failure_of
-from samebit.entrypoints.server.openai.reply import Json, Reply
+from samebit.entrypoints.server.openai.reply import Json, Keep, Reply
 from samebit.entrypoints.server.thread_pools import ThreadPools
 from samebit.errors import SamebitError
 
@@ -44,12 +44,12 @@ class ResponseWriter:
         self._thread_pools = thread_pools
         self.lease = lease  # counts the output that has not been sent
 
-    async def send_reply(self, reply: Reply) -> None:
+    async def send_reply(self, reply: Reply, keep: Keep | None) -> None:
         """Runs the reply and sends it. An error before the first byte is raised to the caller."""
         if reply.streamed:
-            await self._send_stream(self._chunk_blocks(reply))
+            await self._send_stream(self._chunk_blocks(reply, keep))
         else:
-            await self._send_json(*await reply.lazy_whole(self.lease))
+            await self._send_json(*await reply.lazy_whole(self.lease, keep))
 
     async def send_events(self, groups: AsyncGenerator[tuple[Iterable[Json], int]]) -> None:
         """Sends groups of events, each named by its `type`. A group comes with its bytes."""
@@ -87,11 +87,11 @@ class ResponseWriter:
         response.raw_headers = list(_STREAM_HEADERS)
         await response(self._scope, self._receive, self._send)
 
-    async def _chunk_blocks(self, reply: Reply) -> AsyncIterator[bytes]:
+    async def _chunk_blocks(self, reply: Reply, keep: Keep | None) -> AsyncIterator[bytes]:
         """Yields the stream's bytes. sse-starlette would need each event whole to frame it."""
         error_events: list[Json] = []
         try:
-            async with aclosing(reply.chunks(self.lease)) as groups:
+            async with aclosing(reply.chunks(self.lease, keep)) as groups:
                 async for chunks, size in groups:
                     async for block in self._blocks(_events(chunks), size):
                         yield block

@@ -31,10 +31,16 @@ def add_messages_routes(app: FastAPI, api: Api, capacity: Capacity) -> None:
             body.cache_salt = cache_salt(context.scope, body.cache_salt)
             encoder = await (await translate(body, context)).prepare(api, size=context.size)
             context.lease.add(encoder.reply.size)
+            keep = context.begin_record(encoder.reply.entry)
+
+            async def record() -> None:
+                await encoder.record(keep, writer.lease.held)
+
             if body.stream:
-                await writer.send_events(encoder.stream(writer.lease, context.size))
+                await writer.send_events(encoder.stream(writer.lease, context.size, record))
             else:
                 await encoder.run(writer.lease)
+                await record()
                 await writer.send_whole(encoder.whole(), context.size)
 
     @post("/v1/messages/count_tokens")

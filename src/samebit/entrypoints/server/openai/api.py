@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from samebit.engine.args import EngineArgs
 from samebit.engine.background import BackgroundEngine
+from samebit.engine.manifest import Manifest
 from samebit.entrypoints.launch import SharedCores, open_engine
 from samebit.entrypoints.server.extra_models import models_to_serve
 from samebit.entrypoints.server.openai.chat import ChatReply
@@ -99,6 +100,11 @@ class Api:
     def cards(self) -> list[dict[str, Any]]:
         return [card for model in self.models for card in model.registry.cards()]
 
+    def manifest(self, used: ModelEntry | None = None) -> Manifest:
+        """Describes the models. It has the adapter `used` even if that has been unloaded."""
+        models = [own.registry.manifest(own.tool_call_parser, used) for own in self.models]
+        return Manifest(models=models)
+
     def check_health(self) -> None:
         for model in self.models:
             model.engine.check_health()
@@ -137,7 +143,7 @@ class Api:
         """Prepares the reply to a request for embeddings or scores, as `reply_to` does."""
         model, entry = self.find(body.model, body.task, "embed")
         model.engine.check_health()
-        make = partial(PoolingReply, model.engine, body, entry.name, self.thread_pools)
+        make = partial(PoolingReply, model.engine, body, entry, self.thread_pools)
         return await self.thread_pools.run("prompt", size + body.count * _PROMPT_BYTES, make)
 
     def stop_engines(self) -> None:

@@ -62,13 +62,12 @@ class ChatReply(Reply):
             constraints=Constraints(body.output_format(), tools, chat.continued),
         )
         self._body, self._tools = body, tools
-        self._messages: dict[int, MessageBuilder] = {}  # of the choices that have begun
 
     @property
     def origin(self) -> Json:
         """The fields that say what made the reply, which every protocol returns."""
         request = self._requests[0]
-        made_by = {"model": self._entry.name, "system_fingerprint": request.fingerprint}
+        made_by = {"model": self.entry.name, "system_fingerprint": request.fingerprint}
         return made_by | {"samebit_revision": REVISION, "seed": request.seed} | self._date
 
     async def events(
@@ -80,16 +79,22 @@ class ChatReply(Reply):
         All output stays charged to `lease`, since the caller keeps it.
         """
         request, charged = self._requests[0], lease.held
-        message = MessageBuilder(request, self._body, self._tools)
+        message = MessageBuilder(request, self._body, self._tools, streamed=self.streamed)
         reader = EventReader(request, message, detokenizer_for(self._engine.model, request))
         async with aclosing(self._engine.batches([request], lease.add, idle_seconds)) as batches:
             async for outputs in batches:
                 size, charged = lease.held - charged, lease.held
                 yield (event for _, output in outputs for event in reader.read(output)), size
 
+    def _begin_encoding(self) -> None:
+        super()._begin_encoding()
+        self._messages: dict[int, MessageBuilder] = {}  # of the choices that have begun
+
     def _choice(self, index: int, output: RequestOutput, choice: CompletionOutput) -> Json:
         if (message := self._messages.get(choice.index)) is None:
-            message = MessageBuilder(self._requests[0], self._body, self._tools)
+            message = MessageBuilder(
+                self._requests[0], self._body, self._tools, streamed=self.streamed
+            )
             self._messages[choice.index] = message
         logprobs = None
         if choice.logprobs is not None:

@@ -54,7 +54,6 @@ class CompletionReply(Reply):
         super().__init__(engine, body, entry, seed_source)
         self._body = body
         self._repeats_prompt |= body.echo
-        self._offsets: dict[int, _TextOffsets] = {}  # for each choice that has started
         logprob_counts = [body.prompt_logprobs, body.logprobs if body.echo else None]
         defaults = {"max_tokens": DEFAULT_MAX_TOKENS, **engine.model.sampling_defaults}
         params = body.sampling_params(
@@ -106,6 +105,10 @@ class CompletionReply(Reply):
             }
             for prompt in prompts
         ]
+
+    def _begin_encoding(self) -> None:
+        super()._begin_encoding()
+        self._offsets: dict[int, _TextOffsets] = {}  # for each choice that has started
 
     def _choice(self, index: int, output: RequestOutput, choice: CompletionOutput) -> Json:
         number, request = index * self._body.n + choice.index, self._requests[index]

@@ -65,10 +65,12 @@ def _named(functions: Sequence[Function], names: Sequence[str]) -> list[Function
 class MessageBuilder:
     """Builds one choice's assistant message as deltas. A whole response is a single delta."""
 
-    def __init__(self, request: Request, body: ChatBody, tools: ToolUse | None) -> None:
+    def __init__(
+        self, request: Request, body: ChatBody, tools: ToolUse | None, *, streamed: bool
+    ) -> None:
         self._request = request
         self._tools = tools
-        self._streamed = body.stream
+        self._streamed = streamed
         self._shows_reasoning = body.include_reasoning
         self._is_named = isinstance(body.tool_choice, NamedToolChoice)
         self._parser: ReplyParser | None = None

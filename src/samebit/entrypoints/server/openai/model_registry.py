@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from samebit.engine.inputs.adapters import LoadedAdapter
 from samebit.engine.inputs.processor import InputProcessor, fingerprint_with
+from samebit.engine.manifest import AdapterManifest, ModelManifest
 from samebit.entrypoints.server.errors import UnknownModelError
 from samebit.errors import ConfigError, InvalidRequestError, brief
 
@@ -16,6 +17,7 @@ class ModelEntry(NamedTuple):
 
     name: str
     adapter: LoadedAdapter | None = None
+    manifest: AdapterManifest | None = None  # of the adapter
 
 
 class ModelRegistry:
@@ -39,16 +41,34 @@ class ModelRegistry:
             raise unknown_model(name, self.names)
         return entry
 
-    def load(self, name: str, path: str) -> None:
+    def load(self, name: str, path: str, revision: str | None = None) -> None:
         """Loads an adapter under `name`. Any adapter of that name is replaced only on success."""
         if not name or (name in self._entries and self._entries[name].adapter is None):
             raise InvalidRequestError(f"An adapter cannot be named {brief(name)}.", "lora_name")
-        self._entries[name] = ModelEntry(name, self._input_processor.adapters.load(path))
+        adapter = self._input_processor.adapters.load(path, revision)
+        assert adapter.origin
+        fingerprint = fingerprint_with(self._input_processor.model, adapter)
+        manifest = AdapterManifest(name=name, origin=adapter.origin, system_fingerprint=fingerprint)
+        self._entries[name] = ModelEntry(name, adapter, manifest)
 
     def unload(self, name: str) -> None:
         if not name or self.find(name).adapter is None:
             raise InvalidRequestError(f"{brief(name)} is not an adapter.", "lora_name")
         del self._entries[name]
+
+    def manifest(
+        self, tool_call_parser: str | None, used: ModelEntry | None = None
+    ) -> ModelManifest:
+        """`used` is an adapter that a request holds, and that may have left the registry since."""
+        own, entries = self._input_processor.model.manifest, dict(self._entries)
+        if used and used.manifest and own.has(used.manifest.system_fingerprint):
+            entries[used.name] = used
+        served = {
+            "tool_call_parser": tool_call_parser,
+            "names": [name for name, entry in entries.items() if not entry.adapter],
+            "adapters": [entry.manifest for entry in entries.values() if entry.manifest],
+        }
+        return own.model_copy(update=served)
 
     def cards(self) -> list[dict[str, Any]]:
         return [self.card(entry) for entry in list(self._entries.values())]

@@ -1,12 +1,21 @@
 """The base of chat and completion replies: runs the engine requests and builds the JSON."""
 
 import asyncio
+import copy
 import dataclasses
 import json
 import sys
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import aclosing
 from functools import cached_property, partial
 from typing import Any, ClassVar, TypeAlias
@@ -26,6 +35,7 @@ from samebit.entrypoints.server.limits import (
 )
 from samebit.entrypoints.server.openai.model_registry import ModelEntry
 from samebit.entrypoints.server.openai.schemas import GenerationBody
+from samebit.entrypoints.server.openai.transcript import Transcript
 from samebit.errors import InvalidRequestError
 from samebit.processing.prompt_embeddings import decode_payload
 from samebit.sampling_params import SamplingParams
@@ -33,6 +43,8 @@ from samebit.version import REVISION
 
 Json: TypeAlias = dict[str, Any]
 Outputs: TypeAlias = list[tuple[int, RequestOutput]]  # each with the index of its prompt
+# Records a whole response, which is for `pieces` to encode and comes with about its bytes.
+Keep: TypeAlias = Callable[[Json, int], Awaitable[None]]
 
 # The memory that a running request holds per sequence, prompt token, listed id and logprob.
 _SEQUENCE_BYTES, _PROMPT_TOKEN_BYTES, _LISTED_ID_BYTES = 2**12, 56, 64
@@ -61,15 +73,14 @@ class Reply:
         self._engine = engine
         self._tokenizer = engine.model.tokenizer
         self._generation = body
-        self._entry = entry
+        self.entry = entry
         self._seed_source = seed_source
         self._created = int(time.time())
         self._requests: list[Request] = []
         self._grammar_characters = 0
         self._repeats_prompt = body.return_token_ids or body.prompt_logprobs is not None
-        self._started: set[tuple[int, int]] = set()  # by prompt and choice
-        self._cached_tokens: dict[int, int] = {}
-        self._completion_tokens = 0
+        self._lists_token_ids = body.return_token_ids
+        self._begin_encoding()
 
     @property
     def requests(self) -> Sequence[Request]:
@@ -96,31 +107,59 @@ class Reply:
         parsed: Json = await asyncio.to_thread(lambda: json.loads("".join(pieces(reply))))
         return parsed
 
-    async def lazy_whole(self, lease: Lease) -> tuple[Json, int]:
+    async def lazy_whole(self, lease: Lease, keep: Keep | None = None) -> tuple[Json, int]:
         """Runs the requests. Returns the reply for `pieces` to encode, and its output's bytes."""
         async with aclosing(self._engine.batches(self._requests, lease.add)) as batches:
             outputs = [item async for batch in batches for item in batch]
         outputs.sort(key=lambda item: item[0])
+        size = lease.held + self._repeated_bytes(outputs)
+        if keep:
+            await keep(self.as_record(outputs), size)
+        return self._whole_of(outputs), size
+
+    async def chunks(
+        self, lease: Lease, keep: Keep | None = None
+    ) -> AsyncGenerator[tuple[Iterable[Json], int]]:
+        """Runs the requests, and yields groups of stream chunks with each group's size in bytes.
+
+        A group's chunks are built lazily. Read all of them before asking for the next group.
+        `keep` gets the whole reply before the last choice's end is yielded.
+        """
+        transcript, kept, repeated = Transcript(len(self._requests)), 0, 0
+        async with aclosing(self._engine.batches(self._requests, lease.add)) as batches:
+            async for outputs in batches:
+                taken, echoed = lease.held - kept, self._repeated_bytes(outputs)
+                if keep:
+                    transcript.add(outputs)
+                    kept, repeated = kept + taken, repeated + echoed
+                    if transcript.is_finished:
+                        await keep(self.as_record(transcript.outputs()), kept + repeated)
+                yield self._chunks_of(outputs), taken + echoed
+                lease.add(0 if keep else -taken)
+        if self._generation.stream_options.include_usage:
+            yield [self._envelope(self.chunk_object, []) | {"usage": self._usage()}], 0
+
+    def as_record(self, outputs: Outputs) -> Json:
+        """Returns the reply to these finished outputs as if unstreamed, and with its token ids."""
+        twin = copy.copy(self)
+        twin.streamed, twin._lists_token_ids = False, True
+        twin._begin_encoding()
+        return twin._whole_of(outputs)
+
+    def _begin_encoding(self) -> None:
+        """Sets all the state that building the reply's JSON changes."""
+        self._started: set[tuple[int, int]] = set()  # by prompt and choice
+        self._cached_tokens: dict[int, int] = {}
+        self._completion_tokens = 0
+
+    def _whole_of(self, outputs: Outputs) -> Json:
         fields: Json = {}
         for index, output in outputs:
             self._count(index, output)
             fields |= self._prompt_fields(output)
         choices = (self._choice(i, output, one) for i, output in outputs for one in output.outputs)
         reply = self._envelope(self.whole_object, LazyList(choices, 1)) | fields
-        return reply | {"usage": self._usage()}, lease.held + self._repeated_bytes(outputs)
-
-    async def chunks(self, lease: Lease) -> AsyncGenerator[tuple[Iterable[Json], int]]:
-        """Runs the requests, and yields groups of stream chunks with each group's size in bytes.
-
-        A group's chunks are built lazily. Read all of them before asking for the next group.
-        """
-        async with aclosing(self._engine.batches(self._requests, lease.add)) as batches:
-            async for outputs in batches:
-                taken = lease.held
-                yield self._chunks_of(outputs), taken + self._repeated_bytes(outputs)
-                lease.add(-taken)
-        if self._generation.stream_options.include_usage:
-            yield [self._envelope(self.chunk_object, []) | {"usage": self._usage()}], 0
+        return reply | {"usage": self._usage()}
 
     def _chunks_of(self, outputs: Outputs) -> Iterator[Json]:
         options = self._generation.stream_options
@@ -185,7 +224,7 @@ class Reply:
                 request_id,
                 prompt,
                 params,
-                adapter=self._entry.adapter,
+                adapter=self.entry.adapter,
                 add_special_tokens=add_special_tokens,
                 seed_source=source if source is None or not number else f"{source}\n{number}",
                 constraints=constraints,
@@ -237,7 +276,7 @@ class Reply:
             "id": self.id,
             "object": kind,
             "created": self._created,
-            "model": self._entry.name,
+            "model": self.entry.name,
             "system_fingerprint": self._requests[0].fingerprint,
             "samebit_revision": REVISION,
             "seed": self._seed,
@@ -253,7 +292,7 @@ class Reply:
         }
 
     def _finish_fields(self, choice: CompletionOutput) -> Json:
-        ids = {"token_ids": choice.token_ids} if self._generation.return_token_ids else {}
+        ids = {"token_ids": choice.token_ids} if self._lists_token_ids else {}
         return {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason, **ids}
 
     def _prompt_details(self, output: RequestOutput) -> Json:

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from contextlib import aclosing
+from functools import partial
 
 from samebit.backends.base import Floats
 from samebit.engine.background import BackgroundEngine
@@ -13,7 +14,8 @@ from samebit.engine.outputs.pooling import PooledOutput, embedding, score
 from samebit.entrypoints.server.budgets import Lease
 from samebit.entrypoints.server.encoding import LazyList, lazy_map, lazy_text
 from samebit.entrypoints.server.limits import check_pooled_tokens
-from samebit.entrypoints.server.openai.reply import Json
+from samebit.entrypoints.server.openai.model_registry import ModelEntry
+from samebit.entrypoints.server.openai.reply import Json, Keep
 from samebit.entrypoints.server.pooling.schemas import (
     EmbeddingBody,
     PairsBody,
@@ -32,14 +34,18 @@ class PoolingReply:
     """The response to one pooling request. Constructing it validates but runs nothing."""
 
     def __init__(
-        self, engine: BackgroundEngine, body: PoolingBody, name: str, thread_pools: ThreadPools
+        self,
+        engine: BackgroundEngine,
+        body: PoolingBody,
+        entry: ModelEntry,
+        thread_pools: ThreadPools,
     ) -> None:
         body.check_values()
         prefix = (
             "rerank" if isinstance(body, RerankBody) else {"embed": "embd"}.get(body.task, "score")
         )
         self.id = f"{prefix}-{body.request_id or uuid.uuid4().hex}"
-        self._engine, self._body, self._name, self._thread_pools = engine, body, name, thread_pools
+        self._engine, self._body, self.entry, self._thread_pools = engine, body, entry, thread_pools
         self._inputs = inputs = PoolingInputs(
             engine.input_processor,
             body.params(),
@@ -69,7 +75,7 @@ class PoolingReply:
         """An upper estimate of the memory that the engine requests hold, in bytes."""
         return sum(_REQUEST_BYTES + _TOKEN_BYTES * own.input.end for own in self._inputs.requests)
 
-    async def lazy_whole(self, lease: Lease) -> tuple[Json, int]:
+    async def lazy_whole(self, lease: Lease, keep: Keep | None = None) -> tuple[Json, int]:
         """Runs the requests. Returns the reply for `pieces` to encode, and about its bytes."""
         rows: dict[int, Floats] = {}
         async with aclosing(self._engine.batches(self._inputs.requests, lease.add)) as batches:
@@ -77,19 +83,25 @@ class PoolingReply:
                 rows |= {i: output.row for i, output in batch if isinstance(output, PooledOutput)}
         each = [[rows[index] for index in place] for place in self._places]
         size = len(each) * vector_size(self._inputs.pooling, self._engine.model.hidden_size)
-        results = await self._thread_pools.run("reply", size, lambda: self._results(each))
-        reply = {
+        echoed = sum(map(len, self._body.pairs[1])) if isinstance(self._body, RerankBody) else 0
+        make, created = partial(self._thread_pools.run, "reply", size), int(time.time())
+        if keep:
+            await keep(
+                await make(lambda: self._whole(each, created)), _NUMBER_BYTES * size + echoed
+            )
+        return await make(lambda: self._whole(each, created)), _NUMBER_BYTES * size + echoed
+
+    def _whole(self, each: Sequence[Sequence[Floats]], created: int) -> Json:
+        return {
             "id": self.id,
             "object": "list",
-            "created": int(time.time()),
-            "model": self._name,
+            "created": created,
+            "model": self.entry.name,
             "system_fingerprint": self._engine.model.fingerprint,
             "samebit_revision": REVISION,
-            **results,
+            **self._results(each),
             "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), self.prompt_tokens),
         }
-        echoed = sum(map(len, self._body.pairs[1])) if isinstance(self._body, RerankBody) else 0
-        return reply, _NUMBER_BYTES * size + echoed
 
     def _results(self, each: Sequence[Sequence[Floats]]) -> Json:
         body, inputs = self._body, self._inputs

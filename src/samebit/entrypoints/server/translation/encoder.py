@@ -23,6 +23,7 @@ from samebit.entrypoints.server.openai.chat_events import (
     Finished,
     Token,
 )
+from samebit.entrypoints.server.openai.reply import Keep
 from samebit.entrypoints.server.translation.fields import Json
 from samebit.errors import SamebitError
 
@@ -98,6 +99,13 @@ class Encoder(ABC):
             yield self._failure(failure_of(error)), size
         else:
             yield self._closing(), size + lease.held
+
+    async def record(self, keep: Keep | None, size: int) -> None:
+        """Gives `keep` the finished reply, with its token ids."""
+        assert self.finished
+        if keep:
+            ids = self.finished.token_ids
+            await keep(self.whole() | {"token_ids": lazy_list(ids, len(ids))}, size)
 
     @property
     def reasoning_tokens(self) -> int:

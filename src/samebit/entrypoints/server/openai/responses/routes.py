@@ -14,6 +14,7 @@ from samebit.entrypoints.server.encoding import pieces, read_block
 from samebit.entrypoints.server.errors import failure_of
 from samebit.entrypoints.server.guards import cache_salt
 from samebit.entrypoints.server.openai.api import Api
+from samebit.entrypoints.server.openai.reply import Keep
 from samebit.entrypoints.server.openai.responses.encoder import ResponseEncoder, refusal_events
 from samebit.entrypoints.server.openai.responses.request import ResponsesTranslation
 from samebit.entrypoints.server.openai.responses.schemas import ResponsesBody
@@ -78,7 +79,7 @@ class _Turn:
             # Codex shortens its history only if the stream itself reports this.
             return await writer.send_events(_group(refusal_events(body, failure_of(error)), size))
         context.lease.add(encoder.reply.size)
-        keep = partial(self._keep, encoder)
+        keep = partial(self._keep, encoder, context.begin_record(encoder.reply.entry, turns))
         if body.stream:
             return await writer.send_events(encoder.stream(writer.lease, context.size, keep))
         await encoder.run(writer.lease)
@@ -96,10 +97,11 @@ class _Turn:
             raise InvalidRequestError(message, "previous_response_id")
         return ResponsesTranslation(self._body, json.loads(data)), cost.values
 
-    async def _keep(self, encoder: ResponseEncoder) -> None:
-        """Stores the response before the client sees its end, and may ask for it."""
+    async def _keep(self, encoder: ResponseEncoder, record: Keep | None) -> None:
+        """Records and stores the response before the client sees its end, and may ask for it."""
+        size = self._context.size + self._context.writer.lease.held
+        await encoder.record(record, size)
         if self._body.store:
-            size = self._context.size + self._context.writer.lease.held
             turn = await self._api.thread_pools.run("reply", size, partial(self._encode, encoder))
             if turn.size <= self._store.max_turn_bytes:
                 self._store.add(encoder.id, turn)

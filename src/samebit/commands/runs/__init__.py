@@ -1,0 +1,1 @@
+"""Stored runs, as `verify` and `diff` read them: their files, their records and their models."""

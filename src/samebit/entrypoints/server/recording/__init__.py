@@ -1,0 +1,1 @@
+"""`samebit serve --record`: keeps every answer in files that are chained by hash."""
