@@ -8,6 +8,7 @@ from samebit.cli.main import run
 from samebit.engine.background import BackgroundEngine
 from samebit.processing.tokenization.tokenizer import Tokenizer
 from tests.support.answers import SMOL
+from tests.support.records import recorded
 from tests.support.reply_families import write_family_model
 from tests.support.servers import server_thread
 from tests.support.tools import saying
@@ -118,3 +119,22 @@ def test_a_chat_with_a_server_equals_the_local_one(converse, tiny):
         ):
             status, out, err = converse(io.StringIO(lines), *remote, *flags)
             assert (status, out) == (1, "") and cause in err
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_conversation_shows_its_seeds_and_is_saved_as_records(
+    converse, tiny, tmp_path, is_remote
+):
+    saved, kept = tmp_path / "my chat", tmp_path / "kept"
+    lines = f"a\n/clear\nb\n/seed\n/save {saved}\nc\n/save {saved}\n"
+    with server_thread(tiny) as server:
+        place = ("--url", server.url) if is_remote else (tiny,)
+        status, out, err = converse(io.StringIO(lines), *place, "--record", kept, "--show-seed")
+    assert status == 0 and err.count("[Seed 0, fingerprint 'samebit-") == 4
+    assert [own["request"]["messages"][-1]["content"] for own in recorded(saved)] == ["b", "c"]
+    assert len(recorded(kept)) == 3 and out
+    assert run(["verify", str(saved), str(kept), "--local", str(tiny)]) == 0
+
+
+def test_max_tokens_may_exceed_the_room_in_the_context(converse, tiny):
+    assert converse(io.StringIO("a\n"), tiny, "--max-model-len", 30)[0] == 0

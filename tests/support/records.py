@@ -1,6 +1,7 @@
 """Entries for `samebit run-batch`, and records for `samebit verify`."""
 
 import copy
+import json
 
 from tests.support.http import CHAT, COMPLETIONS, HELLO, events, post
 
@@ -29,3 +30,9 @@ def changed(given, *path, to):
         part = part[key]
     part[path[-1]] = to(part[path[-1]]) if callable(to) else to
     return given
+
+
+def recorded(folder):
+    """The exchanges in a folder of records."""
+    lines = (line for path in sorted(folder.iterdir()) for line in path.read_bytes().splitlines())
+    return [own for own in map(json.loads, lines) if "response" in own]

@@ -39,7 +39,7 @@ def engine_args(flags: Namespace) -> EngineArgs:
         raise ConfigError("Name the model once: as an argument, or with --model.")
     typed = (value for name, value in vars(flags).items() if name not in flags.from_config)
     lists = (value for value in typed if isinstance(value, list) and len(value) > 1)
-    if not models and any(_is_like_a_model(str(value[-1])) for value in lists):
+    if not models and any(isinstance(own[-1], str) and _is_like_a_model(own[-1]) for own in lists):
         raise ConfigError("Put MODEL before the flags: one of them took it as its own value.")
     args = EngineArgs.from_cli_args(
         Namespace(**{name: value for name, value in vars(flags).items() if name in _SETTINGS})

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from samebit.cli.api_flags import api_options
 from samebit.cli.engine_flags import engine_args
 from samebit.cli.files import STDIO, file_errors
+from samebit.cli.logs import silence_logs
 from samebit.engine.args import EngineArgs, checked
 from samebit.engine.manifest import SETTINGS, SOURCES, Manifest, changed_settings
 from samebit.errors import ConfigError, InvalidRequestError, brief
@@ -36,7 +37,7 @@ def take_model(flags: Namespace) -> None:
     words = [flags.records, *filter(None, [flags.model_argument]), *flags.more_records]
     has_model = len(words) > 1 and not _is_a_run(Path(words[-1]))
     flags.model_argument = words.pop() if has_model else None
-    flags.runs = [*map(Path, words)]
+    flags.runs, flags.more_records = [*map(Path, words)], []
 
 
 def _is_a_run(path: Path) -> bool:
@@ -81,4 +82,5 @@ def manifest_models(flags: Namespace) -> "ManifestModels":
     from samebit.commands.runs.models import ManifestModels
 
     defaults = {name: getattr(EngineArgs(), name) for name in SETTINGS + SOURCES}
-    return ManifestModels(replace(engine_args(flags), **defaults), flags.local or ())
+    silence_logs(args := replace(engine_args(flags), **defaults))
+    return ManifestModels(args, flags.local or ())

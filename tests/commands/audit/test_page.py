@@ -1,14 +1,11 @@
 """The HTML page, in a real browser."""
 
 import json
-import shutil
-from contextlib import contextmanager
 
 import pytest
 
+from tests.support.browser import HOSTILE, browser
 from tests.support.mocks import mock_server
-
-HOSTILE = "<img src=x onerror=\"document.title='run'\"></div><script>document.title='run'</script>"
 
 
 def saying(word, *logprobs):
@@ -26,19 +23,6 @@ def saying(word, *logprobs):
     ]
     choice = {"message": {"content": "".join(texts)}, "logprobs": {"content": content}}
     return lambda _: (200, json.dumps({"choices": [choice | {"finish_reason": "stop"}]}))
-
-
-@contextmanager
-def browser():
-    """It runs an event loop, beside which an audit cannot run."""
-    from playwright.sync_api import sync_playwright
-
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "This test needs Chromium."
-    with sync_playwright() as playwright:
-        offline = ["--host-resolver-rules=MAP * ~NOTFOUND"]
-        yield (opened := playwright.chromium.launch(executable_path=program, args=offline))
-        opened.close()
 
 
 @pytest.mark.browser

@@ -68,9 +68,9 @@ def test_tokens_that_a_flag_wrote_as_ids(tiny, verify):
 
 
 @pytest.mark.parametrize("words", ["a.jsonl b.jsonl", "a b c", "a.jsonl b.jsonl --model m"])
-def test_a_second_file_gets_a_clear_error(words, capsys):
+def test_a_missing_file_is_named_before_any_model_loads(words, capsys):
     assert run(["verify", *words.split()]) == 2
-    assert "takes one file of records" in capsys.readouterr().err
+    assert f"{words.split()[0]}: No such file" in capsys.readouterr().err
 
 
 def test_a_full_disk_is_blamed_on_the_output(tiny, tmp_path, capsys):

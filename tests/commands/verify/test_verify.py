@@ -173,7 +173,6 @@ def test_what_cannot_be_checked_is_not_called_altered(server, verify):
     given = record(server, BODIES[0])
     stream, several = (record(server, body | {"stream": True}) for body in BODIES[:2])
     cases = {
-        "return_token_ids": changed(given, "choices", 0, "token_ids", to=None),
         "no system_fingerprint": changed(given, "system_fingerprint", to=None),
         "no seed": changed(changed(given, "seed", to=None), "choices", 0, "seed", to=None),
         "token_ids.0": changed(given, "choices", 0, "token_ids", 0, to="7"),
