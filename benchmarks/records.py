@@ -1,11 +1,13 @@
 """What recording costs a server, and how `verify` and `diff` scale with the number of records.
 
 `cost` alternates rounds with and without recording, on one server. `scale` uses a tiny model, so
-that the commands' own work shows, and takes away the time of a run of 20 records.
+that the commands' own work shows, and takes away the time of a run of 20 records. `rescore` times
+`diff` with another setting against `run-batch` with it, start-up included.
 
-Usage: python -m benchmarks.records cost [ROUNDS] | scale
+Usage: python -m benchmarks.records cost [ROUNDS] | scale | rescore
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -44,7 +46,7 @@ def cost(folder: Path, rounds: str = "101") -> None:
                 seconds = {}
                 for records in (True, False)[:: -1 if turn % 2 else 1]:
                     bodies = [body | {"prompt": random_ids(16)} for _ in range(streams)]
-                    off = mock.patch.object(Recorder, "begin", lambda *_: None)
+                    off = mock.patch.object(Recorder, "begin", return_value=None)
                     with nullcontext() if records else off:
                         seconds[records] = send(server, bodies, streams)
                 ratios.append(seconds[True] / seconds[False] - 1)
@@ -89,6 +91,24 @@ def scale(folder: Path) -> None:
         )
 
 
+def rescore(folder: Path) -> None:
+    body = {"max_tokens": 256, "ignore_eos": True, "temperature": 0, "logprobs": 0}
+    for count in (4, 32):
+        entries = (
+            {"custom_id": n, "url": COMPLETIONS, "body": body | {"prompt": random_ids(16)}}
+            for n in range(count)
+        )
+        (source := folder / "in").write_text("\n".join(map(json.dumps, entries)))
+        batch, ratios = ("run-batch", SMALL, "-i", source, "-o"), []
+        measured(*batch, first := folder / f"{count}.jsonl")
+        for turn in range(3):
+            generating, _ = measured(*batch, folder / f"{count}-{turn}.jsonl", "-q", "int8")
+            ratios.append(generating / measured("diff", first, "-q", "int8")[0])
+        print(f"{count} requests: {median(ratios):.1f}x")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        {"cost": cost, "scale": scale}[sys.argv[1]](Path(scratch), *sys.argv[2:])
+        {"cost": cost, "scale": scale, "rescore": rescore}[sys.argv[1]](
+            Path(scratch), *sys.argv[2:]
+        )

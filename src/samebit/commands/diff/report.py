@@ -164,7 +164,7 @@ def sentence(found: Comparison) -> str:
     if not (a and b):
         return f"{_LABELS[found.kind]}.{note}"
     where = f"character {found.character or 0}" if found.token is None else f"token {found.token}"
-    moved = "" if shift is None else f" Their logprobs there differ by {shift:.3g}."
+    moved = "" if shift is None else f" Logprobs there move up to {shift:.3g}."
     if (
         found.token is None
         and (a.at, a.after) == (b.at, b.after)
