@@ -91,6 +91,7 @@ def _compare(flags: Namespace, stack: ExitStack) -> int:
             raise ConfigError(f"{paths[side]} holds no records.")
     names = {side: str(paths[side]) if side in paths else None for side in sides}
     report = Report(names, store.fingerprints, print_line, data.write if data else None)
+    report.lacks([f"{place} was cut short, and is left out." for place in store.torn])
     models = stack.enter_context(closing(manifest_models(flags)))
     own_models = OwnModels(store, None if flags.stored_logprobs else models, args.total_num_seqs)
     if "b" in paths:
@@ -104,4 +105,4 @@ def _compare(flags: Namespace, stack: ExitStack) -> int:
         page.write(report.page())
     if report.counts.keys() - {"equal", "skipped"}:
         return _DIFFERENT
-    return _TROUBLE if report.counts["skipped"] else 0
+    return _TROUBLE if report.counts["skipped"] or report.is_incomplete else 0

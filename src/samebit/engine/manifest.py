@@ -64,6 +64,7 @@ class ModelManifest(_Frozen):
     settings: dict[str, Any] = {}  # those of `SETTINGS` that are not at their defaults
     has_own_template: bool = False  # --chat-template gave it
     chat_template: str | None = None  # the text of that template
+    chat_template_file: Origin | None = None  # and the file that held it, if one did
     max_model_len: int
     reasoning_parser: str | None = None
 

@@ -6,6 +6,7 @@ from itertools import zip_longest
 import pytest
 
 from samebit import LLM, SamplingParams
+from tests.support.adapters import write_adapter
 from tests.support.agents import MESSAGES, RESPONSES
 from tests.support.http import CHAT, COMPLETIONS, HELLO, post
 from tests.support.records import entry
@@ -155,3 +156,51 @@ def test_a_model_with_another_vocabulary_is_compared_by_text(batch, diff, poolin
 def test_trouble_exits_with_2_and_names_its_cause(batch, diff, tmp_path, text, flags, cause):
     (bad := tmp_path / "bad.jsonl").write_text(text)
     assert diff(batch("a", [entry("a")]), bad, *flags) == 2 and cause in diff.err
+
+
+@pytest.mark.parametrize("asked", [{"prompt_logprobs": 1}, {"echo": True, "logprobs": 0}])
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_the_logprobs_of_a_prompt_count(batch, diff, tiny, asked, max_tokens):
+    entries = [entry("a", prompt="hello", max_tokens=max_tokens, allowed_token_ids=[67], **asked)]
+    a, b = batch("a", entries), batch("b", entries, *INT4)
+    for words in ([b], INT4):
+        assert diff(a, *words) == 1 and "in the prompt's logprobs" in diff.out
+    assert diff(a, tiny) == 0
+
+
+def test_what_could_not_be_compared_is_trouble(batch, diff, tiny, tmp_path):
+    (template := tmp_path / "own.jinja").write_text("{{ messages[0].content }}")
+    a = batch("a", [entry("a", CHAT)], "--chat-template", template)
+    assert (
+        diff(a, tiny, "--chat-template", template) == 2
+        and "'own.jinja' is with --local" in diff.out
+    )
+    assert diff(a, tiny, "--chat-template", template, "--local", template) == 0
+    (torn := tmp_path / "torn.jsonl").write_text(a.read_text() + '{"samebit_record":1,"ch')
+    assert diff(a, torn) == 2 and "torn.jsonl:2 was cut short" in diff.out
+
+
+def test_reasoning_is_not_content(batch, diff, tiny):
+    template = ("--chat-template", "{{ messages[0].content }}<think>")
+    entries, split = (
+        [entry("a", CHAT, allowed_token_ids=[68])],
+        ("--reasoning-parser", "deepseek_r1"),
+    )
+    a = batch("a", entries, *template, "--reasoning-parser", "none")
+    for words in ([batch("b", entries, *template, *split)], [tiny, *template, *split]):
+        assert diff(a, *words) == 1 and "The text is the same, but" in diff.out
+
+
+def test_special_tokens_in_a_text_are_not_another_vocabulary(batch, diff, tiny):
+    shown = {"skip_special_tokens": False, "ignore_eos": True, "allowed_token_ids": [0, 1, 2, 68]}
+    assert diff(batch("a", [entry("a", max_tokens=30, **shown)]), tiny) == 0
+
+
+def test_one_request_to_two_models_is_paired_by_model(tiny, diff, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter")
+    for name, models in {"a": ("tiny", "tuned"), "b": ("tuned", "tiny")}.items():
+        api = {"lora_modules": [f"tuned={adapter}"]}
+        with server_thread(tiny, api=api, record=tmp_path / name, enable_lora=True) as server:
+            for model in models:
+                post(server, COMPLETIONS, prompt="a", model=model, seed=1, logprobs=0)
+    assert diff(tmp_path / "a", tmp_path / "b") == 0

@@ -98,6 +98,7 @@ def test_each_kind_of_tampering_is_named(original, check):
     assert reasons([*lines[:3], lines[4], lines[3], *lines[5:]]) == (
         "Record 4 is out of order: it stands after record 5."
     )
+    assert reasons(lines[1:2]).startswith("Its manifest is missing")
     assert reasons([*lines, lines[2]]).startswith("Record 3 is there twice")
     retimed = lines[2].replace('"time":"2', '"time":"1')
     assert reasons([*lines[:2], retimed, *lines[3:]]).startswith("Record 3 was edited")

@@ -16,6 +16,8 @@ _INCIDENTAL = {
     *("model", "seed", "stream", "stream_options", "return_token_ids", "cache_salt", "priority"),
     *("request_id", "logprobs", "top_logprobs", "return_tokens_as_token_ids", "encoding_format"),
 }
+_ROLES = {"thinking": "reasoning", "text": "content"}
+_ROLES |= dict.fromkeys(("name", "arguments", "input"), "call")
 _SHOWN_CHARACTERS = 400
 
 
@@ -29,6 +31,9 @@ class Answer(NamedTuple):
     logprobs: tuple[dict[str, float], ...] = ()
     numbers: tuple[float, ...] = ()
     seed: int | None = None
+    # What else a client sees: each text's role, and the stop string or id.
+    form: tuple[object, ...] = ()
+    prompt_logprobs: tuple[dict[str, float], ...] = ()
 
     @property
     def text(self) -> str:
@@ -69,38 +74,55 @@ def answers_of(record: Record | PooledRecord) -> list[Answer]:
     seeds = [
         own.seed if own.seed is not None else record.claims.seed for own in record.claims.choices
     ]
-    return [_generated(record, *own) for own in zip(choices, seeds, strict=True)]
+    return [_generated(record, *own) for own in zip(choices, seeds, strict=False)]
 
 
 def _generated(record: Record, choice: Json, seed: int | None) -> Answer:
     ids = () if record.may_lack_ids else tuple(choice["token_ids"])
-    if record.translation:
-        outputs = choice.get("output") or choice.get("content") or []
-        parts = [part for own in outputs for part in own["content"] or [own]]
-        keys = ("thinking", "text", "name", "arguments", "input")
-        texts = [part[key] for part in parts for key in keys]
-        entries = [entry for part in parts for entry in part.get("logprobs") or ()]
-    else:
-        message, scores = choice.get("message") or {}, choice.get("logprobs") or {}
-        calls = [call["function"] for call in message.get("tool_calls") or ()]
-        texts = [message.get("reasoning"), message.get("content"), choice.get("text")]
-        texts += [call[key] for call in calls for key in ("name", "arguments")]
-        entries = scores.get("content") or _completion_entries(scores, len(ids))
-    logprobs = tuple(map(_by_text, entries)) if len(entries) == len(ids) or not ids else ()
-    shown = tuple(str(text) for text in texts if text)
-    return Answer(shown, str(choice.get("finish_reason")), ids, logprobs, seed=seed)
+    texts, entries = (_of_items if record.translation else _of_choice)(choice)
+    scores = tuple(map(_by_text, entries))
+    echoed = max(0, len(scores) - len(ids)) if "text" in choice and not record.may_lack_ids else 0
+    listed = choice.get("prompt_logprobs") or record.reply.get("prompt_logprobs") or ()
+    by_id = ({key: float(x["logprob"]) for key, x in own.items()} for own in listed if own)
+    stop = choice.get("stop_sequence" if record.translation else "stop_reason")
+    return Answer(
+        tuple(str(text) for _, text in texts if text),
+        str(choice.get("finish_reason")),
+        ids,
+        scores[echoed:] if record.may_lack_ids or len(scores) - echoed == len(ids) else (),
+        seed=seed,
+        form=(*(role for role, text in texts if text), stop),
+        prompt_logprobs=tuple(by_id) or scores[:echoed],
+    )
 
 
-def _completion_entries(scores: Json, count: int) -> list[Json]:
-    """Leaves out an echoed prompt, unless the reply is only that."""
+def _of_items(choice: Json) -> tuple[list[tuple[str, object]], list[Json]]:
+    """Returns the texts with their roles, and the logprobs, of a response or a message."""
+    outputs = choice.get("output") or choice.get("content") or []
+    parts = [part for own in outputs for part in own["content"] or [own]]
+    texts = [
+        ("reasoning" if part["type"] == "reasoning_text" else role, part[key])
+        for part in parts
+        for key, role in _ROLES.items()
+    ]
+    return texts, [entry for part in parts for entry in part.get("logprobs") or ()]
+
+
+def _of_choice(choice: Json) -> tuple[list[tuple[str, object]], list[Json]]:
+    """The same for a chat or a completion."""
+    message, scores = choice.get("message") or {}, choice.get("logprobs") or {}
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    texts = [("reasoning", message.get("reasoning"))]
+    texts += [("content", message.get("content") or choice.get("text"))]
+    texts += [("call", call[key]) for call in calls for key in ("name", "arguments")]
     columns = (scores.get(name) or () for name in ("tokens", "token_logprobs", "top_logprobs"))
-    return [
+    return texts, scores.get("content") or [
         {
             "token": token,
             "logprob": logprob,
             "top_logprobs": [{"token": text, "logprob": x} for text, x in (top or {}).items()],
         }
-        for token, logprob, top in [*zip(*columns, strict=False)][-count:]
+        for token, logprob, top in zip(*columns, strict=False)
         if logprob is not None
     ]
 

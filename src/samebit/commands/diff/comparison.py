@@ -57,22 +57,30 @@ def compare(a: Answer, b: Answer) -> tuple[Comparison, list[float]]:
     if a.numbers and b.numbers:
         return _between_numbers(a, b), []
     place = first_difference(a, b)
-    pairs = [*zip(a.logprobs, b.logprobs, strict=False)]
-    if place is None and (a.texts, a.finish) == (b.texts, b.finish):
+    pairs = [*zip(a.prompt_logprobs, b.prompt_logprobs, strict=False)]
+    prompt = len(pairs := pairs if all(_first(x) == _first(y) for x, y in pairs) else [])
+    pairs += zip(a.logprobs, b.logprobs, strict=False)
+    if place is None and (a.texts, a.finish, a.form) == (b.texts, b.finish, b.form):
         shifts = [_own(y) - _own(x) for x, y in pairs]
-        largest = max((abs(x[k] - y[k]) for x, y in pairs for k in x.keys() & y.keys()), default=0)
-        if not largest:
+        moves = [max((abs(x[k] - y[k]) for k in x.keys() & y.keys()), default=0) for x, y in pairs]
+        if not any(moves):
             return Comparison(kind="equal"), shifts
-        token = next(i for i, (x, y) in enumerate(pairs) if any(x[k] != y.get(k, x[k]) for k in x))
-        return Comparison(
-            kind="drifted", token=token, shift=largest, a=whole(a), b=whole(b)
-        ), shifts
+        found = Comparison(kind="drifted", shift=max(moves), a=whole(a), b=whole(b))
+        if (first_move := next(i for i, move in enumerate(moves) if move)) < prompt:
+            found.note = "They begin in the prompt's logprobs."
+        else:
+            found.token = first_move - prompt
+        return found, shifts
     cut = len(os.path.commonprefix([a.text, b.text]))  # noqa: RUF071
     first, second = _branch(a, b, place, cut), _branch(b, a, place, cut)
     found = Comparison(kind="parted", token=place, character=cut, a=first, b=second)
     if a.seed != b.seed and None not in (a.seed, b.seed):
         found.note = "The seeds differ."
-    return found.with_shift(), [_own(y) - _own(x) for x, y in pairs[: place or 0]]
+    if place is None and a.text == b.text:
+        found.note = (
+            "The text is the same, but it ends or splits into reasoning and calls otherwise."
+        )
+    return found.with_shift(), [_own(y) - _own(x) for x, y in pairs[: prompt + (place or 0)]]
 
 
 def first_difference(a: Answer, b: Answer) -> int | None:
@@ -132,6 +140,10 @@ def _between_numbers(a: Answer, b: Answer) -> Comparison:
 
 def _finite(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
+
+
+def _first(entry: dict[str, float]) -> str:
+    return next(iter(entry))
 
 
 def _own(entry: dict[str, float]) -> float:

@@ -35,6 +35,7 @@ class Report:
     ) -> None:
         """A run's name is None if a model stands in for it."""
         self.counts, self.notes = Counter[Kind](), list[str]()
+        self.is_incomplete = False  # something that should have been compared was not
         self._runs, self._fingerprints, self._show, self._write = runs, fingerprints, show, write
         self._kept: list[Comparison] = []
         self._partings = Counter[int]()  # by the bit length of the token's index
@@ -60,6 +61,11 @@ class Report:
         self._show(f"{title(found)}: {sentence(found)}")
         if self._write:
             self._write(f"{_OPENING if is_first else ','}\n{json.dumps(found.model_dump())}")
+
+    def lacks(self, notes: Sequence[str]) -> None:
+        """Takes a sentence for each thing that could not be compared."""
+        self.notes += notes
+        self.is_incomplete |= bool(notes)
 
     def finish(self) -> None:
         if self._other_seeds:
@@ -165,11 +171,7 @@ def sentence(found: Comparison) -> str:
         return f"{_LABELS[found.kind]}.{note}"
     where = f"character {found.character or 0}" if found.token is None else f"token {found.token}"
     moved = "" if shift is None else f" Logprobs there move up to {shift:.3g}."
-    if (
-        found.token is None
-        and (a.at, a.after) == (b.at, b.after)
-        and a.finish_reason != b.finish_reason
-    ):
+    if found.token is None and (a.at, a.after) == (b.at, b.after):
         return f"A ends by {a.finish_reason}, and B by {b.finish_reason}.{note}"
     return (
         f"parts at {where}, where A has {_token(a, found)} and B {_token(b, found)}.{moved}{note}"

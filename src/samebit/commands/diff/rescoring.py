@@ -33,7 +33,7 @@ Rescored: TypeAlias = tuple[Comparison, list[float], list[bool]]
 def rescore(
     store: Store, own_models: OwnModels, report: Report, open_api: Callable[[], Api]
 ) -> None:
-    report.notes += own_models.score("a", partial(_lacks_logprobs, store), _own_logprobs)
+    report.lacks(own_models.score("a", partial(_lacks_logprobs, store), _own_logprobs))
     with open_api() as api:
         store.fingerprints["b"] |= {
             own.system_fingerprint: str(own) for own in api.manifest().models
@@ -60,7 +60,9 @@ def _stored_logprobs(store: Store, row: Row, exchange: Exchange) -> list[list[fl
 
 def _lacks_logprobs(store: Store, row: Row, exchange: Exchange) -> bool:
     pairs = zip(exchange.answers, _stored_logprobs(store, row, exchange), strict=True)
-    return any(answer.token_ids and not known for answer, known in pairs)
+    return any(
+        answer.token_ids and not (known or answer.prompt_logprobs) for answer, known in pairs
+    )
 
 
 async def _own_logprobs(_: Row, exchange: Exchange, scorer: Scorer) -> list[list[float]]:
@@ -81,6 +83,10 @@ async def _rescored(store: Store, api: Api, row: Row) -> list[Rescored]:
         elif isinstance(record, PooledRecord):
             pairs = zip(answers, await _pooled_again(api, record), strict=False)
             results = [(*compare(*pair), []) for pair in pairs]
+        elif _needs_generating(store, api, row, record, answers):
+            scorer = await Scorer.of(api, record, _name_in(api, record))
+            pairs = zip(answers, await scorer.answers(answers), strict=False)
+            results = [(*compare(*pair), []) for pair in pairs]
         else:
             scorer = await Scorer.of(api, record, _name_in(api, record))
             known = row.scores or _stored_logprobs(store, row, exchange)
@@ -95,12 +101,24 @@ async def _rescored(store: Store, api: Api, row: Row) -> list[Rescored]:
     return results
 
 
+def _needs_generating(
+    store: Store, api: Api, row: Row, record: Record, answers: list[Answer]
+) -> bool:
+    """Scoring an answer's tokens says nothing of its prompt's logprobs, or of how it is parsed."""
+    model = row.manifest and store.manifest(row.manifest).model_of(record.fingerprint)
+    made = model.model_dump() if model else record.settings
+    served, _ = api.find(_name_in(api, record), "generate")
+    parsers = {"reasoning_parser": served.engine.model.reasoning_parser}
+    parsers |= {"tool_call_parser": served.tool_call_parser} if record.has_tools else {}
+    has_other_parsers = any(made.get(name, own) != own for name, own in parsers.items())
+    return has_other_parsers or any(own.prompt_logprobs or not own.token_ids for own in answers)
+
+
 async def _rescored_choice(
     scorer: Scorer, choice: int, answer: Answer, known: list[float]
 ) -> Rescored:
     """Returns also each token's shift, and whether it is this model's likeliest."""
-    if not (ids := answer.token_ids):
-        return _skipped(answer, "It has no token ids. Ask for them with return_token_ids.")
+    ids = answer.token_ids
     try:
         scorer.check_vocabulary(answer)
     except InvalidRequestError as error:

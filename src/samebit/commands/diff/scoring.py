@@ -4,36 +4,40 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
-from samebit.commands.diff.answers import Answer
+from samebit.commands.diff.answers import Answer, answers_of
 from samebit.commands.verify.records import Record
+from samebit.commands.verify.translated import comparable
+from samebit.engine.background import BackgroundEngine
 from samebit.engine.inputs.constraints import Constraints, compile_constraints
 from samebit.engine.inputs.processor import Request, ResumeState
 from samebit.engine.outputs.request_output import Logprob, RequestOutput
 from samebit.entrypoints.server.openai.api import Api
+from samebit.entrypoints.server.openai.reply import Reply
 from samebit.errors import InvalidRequestError
 from samebit.sampling_params import RequestOutputKind, SamplingParams
 
 _SCORES = SamplingParams(max_tokens=0, prompt_logprobs=1, output_kind=RequestOutputKind.FINAL_ONLY)
-_COMPARED_CHARACTERS = 64
+_LETTERS = 24  # of an answer's text, by which its vocabulary is recognized
 
 
 class Scorer:
     """One record's request, as a model would take it. Its methods raise `InvalidRequestError`."""
 
-    def __init__(self, api: Api, requests: Sequence[Request], model: str | None) -> None:
-        self._engine, self._requests = api.find(model, "generate")[0].engine, requests
-        self._model = self._engine.model
+    def __init__(self, engine: BackgroundEngine, record: Record, reply: Reply) -> None:
+        self._engine, self._model, self._record = engine, engine.model, record
+        self._reply, self._requests = reply, reply.requests
 
     @classmethod
     async def of(cls, api: Api, record: Record, model: str | None) -> Self:
-        body = record.body.model_copy(update={"model": model})
-        variables = getattr(body, "chat_template_kwargs", None) or {}
-        clock = variables.get(
-            "today", api.find(model, "generate")[0].engine.args.chat_template_date
+        body, engine = (
+            record.body.model_copy(update={"model": model}),
+            api.find(model, "generate")[0].engine,
         )
-        if clock == "today" and (date := record.claims.chat_template_date):
+        variables = getattr(body, "chat_template_kwargs", None) or {}
+        reads_clock = variables.get("today", engine.args.chat_template_date) == "today"
+        if reads_clock and (date := record.claims.chat_template_date):
             body = body.model_copy(update={"chat_template_kwargs": variables | {"today": date}})
-        return cls(api, (await api.reply_to(body)).requests, model)
+        return cls(engine, record, await api.reply_to(body))
 
     def text_of(self, ids: Sequence[int]) -> str:
         return b"".join(map(self._model.tokenizer.token_bytes, ids)).decode(errors="replace")
@@ -41,19 +45,29 @@ class Scorer:
     def check_vocabulary(self, answer: Answer) -> None:
         """Raises unless the answer's ids spell its text in this model's vocabulary too."""
         self._model.check_ids("The answer", [*answer.token_ids])
-        special = self._model.tokenizer.special_ids
-        spelt = "".join(
-            filter(str.isalnum, self.text_of([i for i in answer.token_ids if i not in special]))
-        )
-        first, is_echo = (
-            "".join(filter(str.isalnum, "".join(answer.texts[:1]))),
-            self._requests[0].prompt,
-        )
-        start = first[:_COMPARED_CHARACTERS]
-        if start not in spelt and not (is_echo and spelt[:_COMPARED_CHARACTERS] in first):
+        spelt = self._letters(self.text_of(answer.token_ids))
+        shown = self._letters("".join(answer.texts[:1]))
+        is_echoed = getattr(self._record.body, "echo", False) and spelt[:_LETTERS] in shown
+        if shown[:_LETTERS] not in spelt and not is_echoed:
             raise InvalidRequestError(
                 "This model has another vocabulary than the one that answered."
             )
+
+    async def answers(self, stored: Sequence[Answer]) -> list[Answer]:
+        """Generates the reply again, from the seeds of its `stored` answers."""
+        record, reply = self._record, self._reply
+        for index, answer in zip(
+            range(len(self._requests)), stored[:: record.body.n], strict=False
+        ):
+            if answer.seed is not None:
+                reply.amend(index, seed=answer.seed)
+        if translation := record.translation:
+            derived, _ = comparable(
+                translation.route, await translation.encoder_of(reply).as_data()
+            )
+        else:
+            derived = await reply.whole()
+        return answers_of(record._replace(reply=derived, may_lack_ids=False))
 
     async def logprobs(
         self, choice: int, ids: Sequence[int], start: int = 0
@@ -118,6 +132,12 @@ class Scorer:
         drawn = (await self._run(replay)).outputs[number].token_ids
         pairs = enumerate(zip([*ids, None], [*drawn, None], strict=False))
         return next(((place, ours) for place, (theirs, ours) in pairs if theirs != ours), None)
+
+    def _letters(self, text: str) -> str:
+        """Leaves out added tokens, which a reply may or may not show, and all punctuation."""
+        for token in self._model.tokenizer.added_tokens.values():
+            text = text.replace(token, "") if token.strip() else text
+        return "".join(filter(str.isalnum, text))
 
     def _takes_the_likeliest(self, request: Request) -> bool:
         params = request.params

@@ -17,20 +17,15 @@ _SCHEMA = """
 create table manifests (id integer primary key, json text unique);
 create table texts (id integer primary key, text text);
 create table records (
-    id integer primary key, side text, place text, name text, key text, seed text, manifest integer,
-    partner integer, scores text
+    id integer primary key, side text, place text, name text, key text, model text, seed text,
+    manifest integer, partner integer, scores text
 );
-create table free (id integer primary key, name text, key text, seed text);
-create index by_name on free (name, key, id);
-create index by_seed on free (key, seed, id);
-create index by_key on free (key, id);
+create table free (id integer primary key, name text, key text, model text, seed text);
 """
-# A record's partner is the first free one that meets the earliest of these.
+# A record's partner is the first free one that shares the earliest of these with it.
 _MATCHES = (
-    "name = :name and key = :key",
-    "name = :name",
-    "key = :key and seed = :seed",
-    "key = :key",
+    *(("name", "key"), ("name",)),
+    *(("key", "model", "seed"), ("key", "model"), ("key", "seed"), ("key",)),
 )
 
 
@@ -51,6 +46,7 @@ class Store:
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
         self._db.executescript(f"pragma temp_store = file; pragma journal_mode = off; {_SCHEMA}")
+        self.torn: list[str] = []  # the places of records that were cut short
         self.fingerprints: dict[Side, dict[str, str | None]] = {
             "a": {},
             "b": {},
@@ -60,45 +56,31 @@ class Store:
         """Returns the number of records. One that cannot be read raises `ConfigError`."""
         count, last, manifest = 0, None, None
         for stored in entries:
-            if stored.is_torn or (stored.is_manifest and not stored.problem):
-                continue
-            place, count = f"{stored.file}:{stored.line}", count + 1
-            try:
-                if stored.problem:
-                    raise InvalidRequestError(stored.problem)
-                exchange = read_exchange(stored.given)
-            except InvalidRequestError as error:
-                raise ConfigError(f"{stored.file}, line {stored.line}: {error}") from error
-            if stored.manifest is not last:
-                last, manifest = stored.manifest, self._manifest_id(stored.manifest)
-            if (
-                exchange.record
-                and (own := exchange.record.fingerprint) not in self.fingerprints[side]
-            ):
-                model = last and last.model_of(own)
-                self.fingerprints[side][own] = str(model) if model else None
-            name = None if stored.name is None else json.dumps(stored.name)
-            seed = str(exchange.answers[0].seed if exchange.answers else None)
-            values = (side, json.dumps(place), name, exchange.key, seed, manifest)
-            insert = "insert into records values (null, ?, ?, ?, ?, ?, ?, null, null)"
-            number = self._db.execute(insert, values).lastrowid
-            self._db.execute("insert into texts values (?, ?)", (number, stored.text))
+            if stored.is_torn:
+                self.torn.append(f"{stored.file}:{stored.line}")
+            elif stored.problem or not stored.is_manifest:
+                if stored.manifest is not last:
+                    last, manifest = stored.manifest, self._manifest_id(stored.manifest)
+                self._insert(side, stored, manifest)
+                count += 1
         return count
 
     def pair(self) -> None:
-        """Pairs by `custom_id`, or else by request: those with one seed, and then in order."""
+        """Gives the records of each run their partners in the other."""
         run = self._db.execute
-        run("insert into free select id, name, key, seed from records where side = 'b'")
-        for match in _MATCHES:
+        run("insert into free select id, name, key, model, seed from records where side = 'b'")
+        for columns in _MATCHES:
+            names, wanted = ", ".join(columns), " and ".join(f"{name} = ?" for name in columns)
+            run(f"create index wanted on free ({names})")
             for row in self.rows("a", "partner is null"):
-                name, key, seed = run(
-                    "select name, key, seed from records where id = ?", row[:1]
-                ).fetchone()
-                values = {"name": name, "key": key, "seed": seed}
-                if found := run(f"select id from free where {match} limit 1", values).fetchone():
+                values = run(f"select {names} from records where id = ?", row[:1]).fetchone()
+                if found := run(
+                    f"select id from free where {wanted} order by id limit 1", values
+                ).fetchone():
                     run("delete from free where id = ?", found)
                     for own in ((*found, row.id), (row.id, *found)):
                         run("update records set partner = ? where id = ?", own)
+            run("drop index wanted")
 
     def rows(self, side: Side, condition: str = "1") -> Iterator[Row]:
         """Yields a run's rows in order. They may be changed meanwhile."""
@@ -141,6 +123,24 @@ class Store:
 
     def close(self) -> None:
         self._db.close()
+
+    def _insert(self, side: Side, stored: Stored, manifest: int | None) -> None:
+        try:
+            if stored.problem:
+                raise InvalidRequestError(stored.problem)
+            key, _, answers, record = read_exchange(stored.given)
+        except InvalidRequestError as error:
+            raise ConfigError(f"{stored.file}, line {stored.line}: {error}") from error
+        if record and record.fingerprint not in self.fingerprints[side]:
+            model = stored.manifest and stored.manifest.model_of(record.fingerprint)
+            self.fingerprints[side][record.fingerprint] = str(model) if model else None
+        place, asked_for = f"{stored.file}:{stored.line}", record and record.body.model
+        name = None if stored.name is None else json.dumps(stored.name)
+        seed = str(answers[0].seed if answers else None)
+        values = (side, json.dumps(place), name, key, json.dumps(asked_for), seed, manifest)
+        insert = "insert into records values (null, ?, ?, ?, ?, ?, ?, ?, null, null)"
+        number = self._db.execute(insert, values).lastrowid
+        self._db.execute("insert into texts values (?, ?)", (number, stored.text))
 
     def _first(self, condition: str, *values: object) -> Row | None:
         query = f"select id, place, name, manifest, partner, scores from records where {condition}"

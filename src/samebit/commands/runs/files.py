@@ -30,12 +30,12 @@ class Stored(NamedTuple):
     is_torn: bool = False  # it ends its file, and a crash may have cut it short
 
     @property
-    def is_manifest(self) -> bool:
-        return "samebit_record" in self.given and "manifest" in self.given and not self.is_answer
+    def is_chained(self) -> bool:
+        return "samebit_record" in self.given
 
     @property
-    def is_answer(self) -> bool:
-        return "response" in self.given
+    def is_manifest(self) -> bool:
+        return self.is_chained and "manifest" in self.given and "response" not in self.given
 
     @property
     def name(self) -> str | int | None:

@@ -19,6 +19,7 @@ from samebit.engine.manifest import (
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.options import ApiOptions
 from samebit.errors import ConfigError, InvalidRequestError, ModelError, brief
+from samebit.processing.chat.template_files import is_path
 from samebit.processing.replies.selection import NONE
 
 logger = logging.getLogger(__name__)
@@ -97,10 +98,10 @@ class ManifestModels:
             raise ConfigError(f"This samebit takes no {brief(name)} from a manifest.")
         if settings.get("generation_config") not in (None, "auto", "vllm"):
             raise ConfigError("A manifest's generation_config is auto or vllm.")
-        if model.has_own_template and not re.search(r"\{[{%]", template or ""):  # as in a path
-            raise ConfigError(
-                "It lacks that template's text. Give MODEL and the flags that made it."
-            )
+        if model.has_own_template and is_path(template or ""):
+            if not (file := model.chat_template_file) or file.commit:
+                raise ConfigError("The manifest lacks that template's text.")
+            template = self._place(file)
         args = replace(
             self._args,
             **settings,

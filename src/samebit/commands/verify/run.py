@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from samebit.commands.batch.window import process_in_order
 from samebit.commands.client.streams import Json
@@ -25,6 +25,8 @@ from samebit.errors import GenerationError, InvalidRequestError
 
 FORMAT_VERSION = 1
 _CHARACTER_BYTES = 16  # of memory, for a record and the reply that it is compared with
+
+_Source: TypeAlias = Manifest | Literal["flags"] | None
 
 
 class Result(NamedTuple):
@@ -71,8 +73,8 @@ class Verification:
 
         checked = ((stored, chains.add(stored)) for stored in entries)
         due = (own for own in checked if own[1] or own[0].problem or not own[0].is_manifest)
-        for manifest, group in groupby(due, lambda own: own[0].manifest if self._models else None):
-            self._load(manifest)
+        for source, group in groupby(due, lambda own: self._source_of(own[0])):
+            self._load(source)
             asyncio.run(process_in_order(group, start, on_result, self._args.total_num_seqs))
         for file, line, reason in chains.faults():
             on_result(Result(file, line, None, Outcome("altered", reason)))
@@ -81,11 +83,17 @@ class Verification:
         if self._named:
             self._named.close()
 
-    def _load(self, manifest: Manifest | None) -> None:
+    def _source_of(self, stored: Stored) -> _Source:
+        """Returns what chooses an entry's model, or None if it needs none."""
+        if not self._models:
+            return "flags"
+        return stored.manifest or (None if stored.problem or stored.is_chained else "flags")
+
+    def _load(self, source: _Source) -> None:
         self._verifiers.clear()
-        if self._models and manifest:
-            self._models.load(manifest)
-        elif not self._named:
+        if self._models and isinstance(source, Manifest):
+            self._models.load(source)
+        elif source and not self._named:
             self._named = Api(self._args, self._options)
 
     async def _verify(self, stored: Stored, fault: str | None) -> Result:
@@ -95,6 +103,8 @@ class Verification:
                 raise InvalidRequestError(_TORN)
             if stored.problem:
                 raise InvalidRequestError(stored.problem)
+            if not self._source_of(stored):
+                raise InvalidRequestError("Its manifest is missing. Give --manifest, or the MODEL.")
             if not stored.is_manifest:
                 result = await self._replayed(stored, read_record(stored.given), result)
         except (InvalidRequestError, GenerationError) as error:

@@ -31,7 +31,7 @@ from samebit.loading.sources import Source, find_model, find_tokenizer, settings
 from samebit.models.config import DecoderConfig
 from samebit.processing.chat.special_tokens import Markers
 from samebit.processing.chat.template import CLOCK, NO_DATE, ChatTemplate
-from samebit.processing.chat.template_files import find_template, find_tool_template
+from samebit.processing.chat.template_files import find_template, find_tool_template, is_path
 from samebit.processing.grammars.compiler import GrammarCompiler
 from samebit.processing.replies.selection import choose_parser
 from samebit.processing.tokenization.tokenizer import (
@@ -158,7 +158,8 @@ class ModelMetadata:
         if args.generation_config not in ("auto", "vllm"):  # a folder, whose file is taken in
             overrides = dict(self._generation.overrides)
             args = replace(args, generation_config="vllm", override_generation_config=overrides)
-        own_template = self._template.source if args.chat_template and self._template else None
+        given = args.chat_template
+        own_template = self._template.source if given and self._template else None
         return ModelManifest(
             system_fingerprint=fingerprint,
             model=self._origin,
@@ -172,6 +173,7 @@ class ModelMetadata:
             settings=dict(changed_settings(args)),
             has_own_template=own_template is not None,
             chat_template=own_template,
+            chat_template_file=Origin.of(given, None) if given and is_path(given) else None,
             max_model_len=limit,
             reasoning_parser=parser,
         )

@@ -38,9 +38,14 @@ def find_tool_template(origin: Path | Metadata) -> str | None:
     return _template_in(settings, "tool_use") or None
 
 
+def is_path(given: str) -> bool:
+    """Whether --chat-template names a file, and is not the template itself."""
+    return "{{" not in given and "{%" not in given
+
+
 def _given_template(text: str) -> str:
     """Reads --chat-template. JSON with a `chat_template` key is accepted under any file name."""
-    if "{{" not in text and "{%" not in text:
+    if is_path(text):
         if not os.path.isfile(name := os.path.expanduser(text)):  # noqa: PTH111, PTH113
             raise ConfigError(f"--chat-template {brief(text, 200)} is no file and no template.")
         if name.lower().endswith(".json"):
