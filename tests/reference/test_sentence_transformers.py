@@ -28,13 +28,10 @@ def reference(model, *, scores, texts=ODD, **options):
 @pytest.mark.parametrize(
     "model", [MINILM, "sentence-transformers/all-mpnet-base-v2", "intfloat/e5-small-v2", MARCO]
 )
-def test_real_models(model, record_property):
+def test_real_models(model):
     with LLM(model) as llm:
         ours = results(llm, ODD, truncate_prompt_tokens=-1)
-    record_property(
-        "error", error := np.abs(ours - reference(model, scores=model == MARCO)[1]).max()
-    )
-    assert error < 1e-4
+    assert np.abs(ours - reference(model, scores=model == MARCO)[1]).max() < 1e-4
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "qwen3" not in kind])
