@@ -47,6 +47,8 @@ def test_records_get_the_same_verdicts(verify):
         [row | {"reason": bool(row["reason"])} for row in rows]
         for rows in (read_lines(DATA / "verdicts.jsonl"), verdicts)
     )
+    assert old[6]["verdict"] == "unverifiable"  # it has no ids, and is now generated again
+    old[6] |= {"verdict": "authentic", "reason": False}
     assert keys_of(old, new) == old and status == 1
 
 
