@@ -1,5 +1,6 @@
 """The entry point of the `samebit` command. A user's mistake gives one line on standard error."""
 
+import io
 import logging
 import os
 import sys
@@ -35,6 +36,8 @@ _VERDICT_COMMANDS = {
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack users' characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:

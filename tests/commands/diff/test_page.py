@@ -1,6 +1,8 @@
 """The HTML page in a real browser, and the terminal's lines."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -47,3 +49,10 @@ def test_texts_stand_side_by_side_or_stacked_and_stay_text(diff, runs, tmp_path)
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             first, second = (own.bounding_box() for own in page.locator(".side").all())
             assert (first["y"] == second["y"]) == is_beside
+
+
+def test_an_ascii_terminal_gets_escapes(runs):
+    runs[0].write_text(runs[0].read_text().replace(" sea", " se\\u00e4"))
+    command = [sys.executable, "-m", "samebit", "diff", *runs]
+    done = subprocess.run(command, capture_output=True, env={"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 1 and rb"' se\xe4'" in done.stdout
