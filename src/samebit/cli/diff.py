@@ -2,12 +2,12 @@
 
 import logging
 import sqlite3
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from samebit.cli.api_flags import add_api_flags, api_options
-from samebit.cli.engine_flags import add_engine_flags, check_engine_flags, engine_args
+from samebit.cli.api_flags import api_options
+from samebit.cli.engine_flags import check_engine_flags, engine_args
 from samebit.cli.files import (
     DIFF_PAGE,
     DIFF_REPORT,
@@ -18,7 +18,7 @@ from samebit.cli.files import (
 )
 from samebit.cli.logs import log_to_stderr, silence_logs
 from samebit.cli.runs import (
-    add_manifest_flags,
+    add_model_flags,
     default_manifest,
     manifest_models,
     names_a_model,
@@ -40,10 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="Do not load a run's own model for the logprobs that its records lack.",
     )
-    add_manifest_flags(parser)
-    add_api_flags(parser)
-    add_engine_flags(parser)
-    add("more_records", nargs="*", help=SUPPRESS)
+    add_model_flags(parser)
 
 
 def _check_sides(flags: Namespace) -> None:

@@ -1,13 +1,13 @@
 """The flags with which `verify` and `diff` find the models that made their records."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from samebit.cli.api_flags import api_options
-from samebit.cli.engine_flags import engine_args
+from samebit.cli.api_flags import add_api_flags, api_options
+from samebit.cli.engine_flags import add_engine_flags, engine_args
 from samebit.cli.files import STDIO, file_errors
 from samebit.cli.logs import silence_logs
 from samebit.engine.args import EngineArgs, checked
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from samebit.commands.runs.models import ManifestModels
 
 
-def add_manifest_flags(parser: ArgumentParser) -> None:
+def add_model_flags(parser: ArgumentParser) -> None:
+    """Call it last, after adding `records`. `take_model` reads the positional arguments."""
     add = parser.add_argument
     add(
         "--local",
@@ -30,6 +31,9 @@ def add_manifest_flags(parser: ArgumentParser) -> None:
         help="A local model, tokenizer or adapter that a manifest names, or a folder with some.",
     )
     add("--manifest", type=Path, metavar="FILE", help="A server's /manifest, for saved replies.")
+    add_api_flags(parser)
+    add_engine_flags(parser)
+    add("more_records", nargs="*", help=SUPPRESS)
 
 
 def take_model(flags: Namespace) -> None:

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from samebit.cli.api_flags import add_api_flags, api_options
-from samebit.cli.engine_flags import add_engine_flags, check_engine_flags, engine_args
+from samebit.cli.api_flags import api_options
+from samebit.cli.engine_flags import check_engine_flags, engine_args
 from samebit.cli.files import VERDICTS, file_errors, input_path, open_output, print_line
 from samebit.cli.logs import log_to_stderr, silence_logs
 from samebit.cli.runs import (
-    add_manifest_flags,
+    add_model_flags,
     default_manifest,
     manifest_models,
     names_a_model,
@@ -44,10 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="HASH",
         help="A hash from /last_record, which the chain must reach.",
     )
-    add_manifest_flags(parser)
-    add_api_flags(parser)
-    add_engine_flags(parser)
-    add("more_records", nargs="*", help=SUPPRESS)
+    add_model_flags(parser)
 
 
 def _hash(text: str) -> str:

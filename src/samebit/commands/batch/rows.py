@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from samebit.commands.batch.entries import MAX_ROW_CHARACTERS, Entry
 from samebit.commands.batch.memory import is_oversized, parse_bytes, pooling_bytes, reply_bytes
 from samebit.commands.batch.stored import State, state_of
-from samebit.entrypoints.server.budgets import MemoryBudget
+from samebit.entrypoints.server.budgets import unlimited_lease
 from samebit.entrypoints.server.encoding import pieces
 from samebit.entrypoints.server.errors import Failure, failure_of
 from samebit.entrypoints.server.limits import parse_json
@@ -75,7 +75,7 @@ class Row:
 
     async def answer(self) -> Self:
         if self._body is not None:
-            with self._noting_errors(), MemoryBudget("replies", sys.maxsize).lease() as lease:
+            with self._noting_errors(), unlimited_lease() as lease:
                 api, size = self._api, self._characters
                 if isinstance(self._body, PoolingBody):
                     whole, _ = await (await api.pool(self._body, size=size)).lazy_whole(lease)

@@ -1,13 +1,12 @@
 """Streams chat replies from a model in this process, as a server would make them."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 
 from samebit.commands.client.streams import Json
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.manifest import Manifest
-from samebit.entrypoints.server.encoding import pieces
+from samebit.entrypoints.server.encoding import as_data
 from samebit.entrypoints.server.openai.chat import ChatReply
 from samebit.entrypoints.server.openai.model_registry import ModelRegistry
 from samebit.entrypoints.server.openai.schemas import ChatBody
@@ -41,7 +40,7 @@ class LocalChat:
                 choice = output.outputs[0]
                 piece = parser.push(choice.text, last=choice.finished())
                 yield piece.reasoning, piece.content, choice.finish_reason
-        on_end(body, json.loads("".join(pieces(reply.as_record(transcript.outputs())))))
+        on_end(body, as_data(reply.as_record(transcript.outputs())))
 
     def manifest(self) -> Manifest:
         return Manifest(models=[self._registry.manifest(None)])

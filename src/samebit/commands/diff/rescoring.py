@@ -1,8 +1,6 @@
 """Compares a stored run with what another model would answer, without generating its answers."""
 
 import asyncio
-import json
-import sys
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, TypeAlias
@@ -21,8 +19,6 @@ from samebit.commands.diff.scoring import Scorer
 from samebit.commands.diff.store import Row, Store
 from samebit.commands.verify.pooled import PooledRecord
 from samebit.commands.verify.records import Record
-from samebit.entrypoints.server.budgets import MemoryBudget
-from samebit.entrypoints.server.encoding import pieces
 from samebit.entrypoints.server.openai.api import Api
 from samebit.errors import GenerationError, InvalidRequestError
 
@@ -51,9 +47,7 @@ def rescore(
 
 def _stored_logprobs(store: Store, row: Row, exchange: Exchange) -> list[list[float]]:
     """Returns each choice's logprobs, if the record has those of the raw logits."""
-    model = None
-    if row.manifest and exchange.record:
-        model = store.manifest(row.manifest).model_of(exchange.record.fingerprint)
+    model = exchange.record and store.model_of(row, exchange.record.fingerprint)
     is_raw = not (model and "logprobs_mode" in model.settings)
     return [[next(iter(x.values())) for x in own.logprobs if is_raw] for own in exchange.answers]
 
@@ -105,7 +99,7 @@ def _needs_generating(
     store: Store, api: Api, row: Row, record: Record, answers: list[Answer]
 ) -> bool:
     """Scoring an answer's tokens says nothing of its prompt's logprobs, or of how it is parsed."""
-    model = row.manifest and store.manifest(row.manifest).model_of(record.fingerprint)
+    model = store.model_of(row, record.fingerprint)
     made = model.model_dump() if model else record.settings
     served, _ = api.find(_name_in(api, record), "generate")
     parsers = {"reasoning_parser": served.engine.model.reasoning_parser}
@@ -160,9 +154,7 @@ async def _rescored_choice(
 
 async def _pooled_again(api: Api, record: PooledRecord) -> list[Answer]:
     reply = await api.pool(record.body.model_copy(update={"model": _name_in(api, record)}))
-    with MemoryBudget("replies", sys.maxsize).lease() as lease:
-        derived = json.loads("".join(pieces((await reply.lazy_whole(lease))[0])))
-    return answers_of(record._replace(reply=derived))
+    return answers_of(record._replace(reply=await reply.whole()))
 
 
 def _name_in(api: Api, record: Record | PooledRecord) -> str | None:

@@ -6,7 +6,6 @@ from typing import Self
 
 from samebit.commands.diff.answers import Answer, answers_of
 from samebit.commands.verify.records import Record
-from samebit.commands.verify.translated import comparable
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.inputs.constraints import Constraints, compile_constraints
 from samebit.engine.inputs.processor import Request, ResumeState
@@ -29,14 +28,11 @@ class Scorer:
 
     @classmethod
     async def of(cls, api: Api, record: Record, model: str | None) -> Self:
-        body, engine = (
-            record.body.model_copy(update={"model": model}),
-            api.find(model, "generate")[0].engine,
-        )
-        variables = getattr(body, "chat_template_kwargs", None) or {}
-        reads_clock = variables.get("today", engine.args.chat_template_date) == "today"
-        if reads_clock and (date := record.claims.chat_template_date):
-            body = body.model_copy(update={"chat_template_kwargs": variables | {"today": date}})
+        engine = api.find(model, "generate")[0].engine
+        changes: dict[str, object] = {"model": model}
+        if variables := record.dated_variables(engine.args.chat_template_date):
+            changes["chat_template_kwargs"] = variables
+        body = record.body.model_copy(update=changes)
         return cls(engine, record, await api.reply_to(body))
 
     def text_of(self, ids: Sequence[int]) -> str:
@@ -61,12 +57,7 @@ class Scorer:
         ):
             if answer.seed is not None:
                 reply.amend(index, seed=answer.seed)
-        if translation := record.translation:
-            derived, _ = comparable(
-                translation.route, await translation.encoder_of(reply).as_data()
-            )
-        else:
-            derived = await reply.whole()
+        derived = await record.derive(reply)
         return answers_of(record._replace(reply=derived, may_lack_ids=False))
 
     async def logprobs(

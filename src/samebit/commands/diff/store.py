@@ -3,11 +3,12 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from samebit.commands.diff.answers import Exchange, read_exchange
 from samebit.commands.runs.files import Stored
-from samebit.engine.manifest import Manifest
+from samebit.engine.manifest import Manifest, ModelManifest
 from samebit.errors import ConfigError, InvalidRequestError
 
 Side: TypeAlias = Literal["a", "b"]
@@ -47,10 +48,9 @@ class Store:
         self._db = sqlite3.connect("")
         self._db.executescript(f"pragma temp_store = file; pragma journal_mode = off; {_SCHEMA}")
         self.torn: list[str] = []  # the places of records that were cut short
-        self.fingerprints: dict[Side, dict[str, str | None]] = {
-            "a": {},
-            "b": {},
-        }  # and their models
+        # Each run's fingerprints, with their models.
+        self.fingerprints: dict[Side, dict[str, str | None]] = {"a": {}, "b": {}}
+        self.manifest = lru_cache(1)(self._read_manifest)  # neighbouring rows share one
 
     def add(self, side: Side, entries: Iterable[Stored]) -> int:
         """Returns the number of records. One that cannot be read raises `ConfigError`."""
@@ -103,7 +103,10 @@ class Store:
         query = "select length(text) from texts where id = ?"
         return _CHARACTER_BYTES * int(self._db.execute(query, row[:1]).fetchone()[0])
 
-    def manifest(self, number: int) -> Manifest:
+    def model_of(self, row: Row, fingerprint: str) -> ModelManifest | None:
+        return self.manifest(row.manifest).model_of(fingerprint) if row.manifest else None
+
+    def _read_manifest(self, number: int) -> Manifest:
         (text,) = self._db.execute("select json from manifests where id = ?", [number]).fetchone()
         return Manifest.model_validate(json.loads(text))
 

@@ -1,20 +1,14 @@
 """Verifies records of embeddings, scores and rankings, by computing them again."""
 
 import base64
-import json
-import sys
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import ValidationError
 
 from samebit.commands.client.streams import Json
 from samebit.commands.verify.outcome import Outcome
-from samebit.entrypoints.server.budgets import MemoryBudget
-from samebit.entrypoints.server.encoding import pieces
-from samebit.entrypoints.server.errors import failure_of
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.pooling.schemas import (
     EmbeddingBody,
@@ -43,7 +37,7 @@ class PooledRecord(NamedTuple):
 
 
 def read_pooled(body: Json, reply: object) -> PooledRecord | None:
-    """Returns None if the response is not from a pooling route."""
+    """Returns None if the response is not from a pooling route. May raise `ValidationError`."""
     schema: type[PoolingBody]
     match reply:
         case {"results": list()}:
@@ -55,11 +49,7 @@ def read_pooled(body: Json, reply: object) -> PooledRecord | None:
     assert isinstance(reply, dict)
     if not reply.get("system_fingerprint"):
         raise InvalidRequestError("It has no system_fingerprint.")
-    try:
-        return PooledRecord(schema.model_validate(body), reply)
-    except ValidationError as error:
-        message = f"Its request is not valid: {failure_of(error).message}"
-        raise InvalidRequestError(message) from error
+    return PooledRecord(schema.model_validate(body), reply)
 
 
 async def replay_pooled(api: Api, record: PooledRecord) -> Outcome:
@@ -69,8 +59,7 @@ async def replay_pooled(api: Api, record: PooledRecord) -> Outcome:
         reply = await api.pool(body)
     except InvalidRequestError as error:
         return Outcome("other_settings", f"With these flags its request is refused: {error}")
-    with MemoryBudget("replies", sys.maxsize).lease() as lease:
-        derived = json.loads("".join(pieces((await reply.lazy_whole(lease))[0])))
+    derived = await reply.whole()
     usage = stored["usage"] if isinstance(stored.get("usage"), dict) else {}
     for name, count in derived["usage"].items():
         if usage.get(name) not in (None, count):

@@ -12,6 +12,7 @@ from samebit.commands.verify import translated
 from samebit.commands.verify.pooled import PooledRecord, read_pooled
 from samebit.commands.verify.sdk import as_posted, chunks_in, may_be_accumulated, remove_sdk_fields
 from samebit.entrypoints.server.errors import failure_of
+from samebit.entrypoints.server.openai.reply import Reply
 from samebit.entrypoints.server.openai.schemas import ChatBody, CompletionBody
 from samebit.entrypoints.server.protocols import TRANSLATORS
 from samebit.entrypoints.server.translation.translation import Translation
@@ -76,6 +77,21 @@ class Record(NamedTuple):
         messages = (choice.get("message") for choice in self.reply["choices"])
         return any(isinstance(message, dict) and message.get("reasoning") for message in messages)
 
+    def dated_variables(self, default_date: str) -> Json | None:
+        """Returns template variables with the record's date, if it asked for the clock's."""
+        if isinstance(self.body, ChatBody) and (date := self.claims.chat_template_date):
+            variables = self.body.chat_template_kwargs or {}
+            if variables.get("today", default_date) == "today":
+                return variables | {"today": date}
+        return None
+
+    async def derive(self, reply: Reply) -> Json:
+        """Runs a reply to `body`, and returns it in the form of `self.reply`."""
+        if not self.translation:
+            return await reply.whole()
+        response = await self.translation.encoder_of(reply).as_data()
+        return translated.comparable(self.translation.route, response)[0]
+
 
 def read_record(given: Json) -> Record | PooledRecord:
     """Parses a record. Raises `InvalidRequestError` with the reason if it is unverifiable."""
@@ -96,8 +112,9 @@ def read_record(given: Json) -> Record | PooledRecord:
             raise InvalidRequestError(
                 'It is neither a row of run-batch nor an object with "request" and "response".'
             )
-    if pooled := read_pooled(body, reply):
-        return pooled
+    with _valid_request():
+        if pooled := read_pooled(body, reply):
+            return pooled
     if route := translated.route_of(reply):
         return _translated_record(route, body, reply, settings)
     if is_stream := isinstance(reply, list):

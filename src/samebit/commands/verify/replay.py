@@ -12,7 +12,6 @@ from samebit.commands.verify.differences import in_choice, in_envelope, token_at
 from samebit.commands.verify.outcome import Outcome
 from samebit.commands.verify.records import Choice, Record
 from samebit.commands.verify.sdk import as_sent
-from samebit.commands.verify.translated import comparable
 from samebit.engine.inputs.processor import Request
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.openai.reply import Reply
@@ -69,9 +68,7 @@ class Replay:
                 seed = request.seed
             ids = [() if choice.index in unclaimed else self._usable(choice) for choice in own]
             reply.amend(index, seed=seed, expected_ids=ids)
-        if not (translation := self._record.translation):
-            return await reply.whole()
-        return comparable(translation.route, await translation.encoder_of(reply).as_data())[0]
+        return await self._record.derive(reply)
 
     def _usable(self, choice: Choice) -> tuple[int, ...]:
         return tuple(takewhile(lambda i: 0 <= i < self._model.vocab_size, choice.token_ids))

@@ -115,11 +115,10 @@ class _Judge:
 
     def _stop_the_clock(self, record: Record) -> None:
         """Gives the record's date to a request that asked for the clock's, and to no other."""
-        if isinstance(body := record.body, ChatBody) and record.claims.chat_template_date:
-            variables = body.chat_template_kwargs or {}
-            if variables.get("today", self._api.engine.args.chat_template_date) == "today":
-                date = record.reply.pop("chat_template_date")
-                body.chat_template_kwargs = variables | {"today": date}
+        if variables := record.dated_variables(self._api.engine.args.chat_template_date):
+            assert isinstance(record.body, ChatBody)
+            record.body.chat_template_kwargs = variables
+            del record.reply["chat_template_date"]
 
     async def _other_cause(self, record: Record, failures: Sequence[_Attempt]) -> str | None:
         """Returns what could make an honest record differ, among what the fingerprint omits."""

@@ -1,7 +1,8 @@
 """Server-wide limits on sequences and memory. Use these only from the event loop's thread."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from samebit.entrypoints.server.errors import ServerFullError
 from samebit.errors import InvalidRequestError
@@ -72,3 +73,8 @@ class Lease:
         """Charges `size` bytes, or frees them if negative. If they don't fit, it only raises."""
         self._budget._change(size, self.held + size)
         self.held += size
+
+
+def unlimited_lease() -> AbstractContextManager[Lease]:
+    """For the commands, which limit their memory by how many replies they run at once."""
+    return MemoryBudget("replies", sys.maxsize).lease()

@@ -69,6 +69,12 @@ def pieces(value: Any) -> Iterator[str]:
         yield from pieces(LazyList(value, 1))
 
 
+def as_data(value: dict[str, Any]) -> dict[str, Any]:
+    """Returns an object that may have lazy parts as a client would parse it."""
+    data: dict[str, Any] = json.loads("".join(pieces(value)))
+    return data
+
+
 def read_block(text: Iterator[str], size: int) -> bytes:
     """Returns at least `size` bytes of `text`. A shorter block is the last one."""
     block = bytearray()

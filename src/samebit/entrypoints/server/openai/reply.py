@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import dataclasses
-import json
 import sys
 import time
 import uuid
@@ -26,8 +25,8 @@ from samebit.engine.inputs.constraints import Constraints
 from samebit.engine.inputs.processor import Request
 from samebit.engine.inputs.prompts import Prompt
 from samebit.engine.outputs.request_output import CompletionOutput, Logprob, RequestOutput
-from samebit.entrypoints.server.budgets import Lease, MemoryBudget
-from samebit.entrypoints.server.encoding import LazyList, lazy_map, pieces
+from samebit.entrypoints.server.budgets import Lease, unlimited_lease
+from samebit.entrypoints.server.encoding import LazyList, as_data, lazy_map
 from samebit.entrypoints.server.limits import (
     check_repeated_grammar,
     check_repeats,
@@ -102,10 +101,9 @@ class Reply:
 
     async def whole(self) -> Json:
         """Runs the requests and returns the complete reply as plain data, with no memory limit."""
-        with MemoryBudget("replies", sys.maxsize).lease() as lease:
+        with unlimited_lease() as lease:
             reply, _ = await self.lazy_whole(lease)
-        parsed: Json = await asyncio.to_thread(lambda: json.loads("".join(pieces(reply))))
-        return parsed
+        return await asyncio.to_thread(as_data, reply)
 
     async def lazy_whole(self, lease: Lease, keep: Keep | None = None) -> tuple[Json, int]:
         """Runs the requests. Returns the reply for `pieces` to encode, and its output's bytes."""

@@ -11,8 +11,8 @@ from samebit.backends.base import Floats
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.inputs.pooling import PoolingInputs
 from samebit.engine.outputs.pooling import PooledOutput, embedding, score
-from samebit.entrypoints.server.budgets import Lease
-from samebit.entrypoints.server.encoding import LazyList, lazy_map, lazy_text
+from samebit.entrypoints.server.budgets import Lease, unlimited_lease
+from samebit.entrypoints.server.encoding import LazyList, as_data, lazy_map, lazy_text
 from samebit.entrypoints.server.limits import check_pooled_tokens
 from samebit.entrypoints.server.openai.model_registry import ModelEntry
 from samebit.entrypoints.server.openai.reply import Json, Keep
@@ -74,6 +74,12 @@ class PoolingReply:
     def size(self) -> int:
         """An upper estimate of the memory that the engine requests hold, in bytes."""
         return sum(_REQUEST_BYTES + _TOKEN_BYTES * own.input.end for own in self._inputs.requests)
+
+    async def whole(self) -> Json:
+        """Runs the requests and returns the reply as plain data, with no memory limit."""
+        with unlimited_lease() as lease:
+            reply, _ = await self.lazy_whole(lease)
+        return as_data(reply)
 
     async def lazy_whole(self, lease: Lease, keep: Keep | None = None) -> tuple[Json, int]:
         """Runs the requests. Returns the reply for `pieces` to encode, and about its bytes."""

@@ -1,8 +1,6 @@
 """The base of the encoders, which turn a chat's events into a protocol's stream or whole reply."""
 
 import asyncio
-import json
-import sys
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -12,8 +10,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from samebit.entrypoints.server.budgets import Lease, MemoryBudget
-from samebit.entrypoints.server.encoding import lazy_list, pieces
+from samebit.entrypoints.server.budgets import Lease, unlimited_lease
+from samebit.entrypoints.server.encoding import as_data, lazy_list
 from samebit.entrypoints.server.errors import Failure, failure_of
 from samebit.entrypoints.server.openai.chat import ChatReply
 from samebit.entrypoints.server.openai.chat_events import (
@@ -73,10 +71,9 @@ class Encoder(ABC):
 
     async def as_data(self) -> Json:
         """Runs the reply and returns it as plain data, with no memory limit."""
-        with MemoryBudget("replies", sys.maxsize).lease() as lease:
+        with unlimited_lease() as lease:
             await self.run(lease)
-        data: Json = await asyncio.to_thread(lambda: json.loads("".join(pieces(self.whole()))))
-        return data
+        return await asyncio.to_thread(lambda: as_data(self.whole()))
 
     async def stream(
         self, lease: Lease, size: int, before_end: Callable[[], Awaitable[None]] | None = None
