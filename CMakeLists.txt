@@ -39,6 +39,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/encoder.cpp
   csrc/experts.cpp
   csrc/matrix.cpp
+  csrc/matrix_image.cpp
   csrc/pages.cpp
   csrc/program.cpp
   csrc/rotary.cpp

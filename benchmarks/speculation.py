@@ -1,109 +1,96 @@
-"""One stream with each drafter against the same stream without.
+"""The speed of decoding one stream with speculation, against --no-speculation.
 
-The two take steps in turn, so that a noisy neighbour slows both. They share one copy of the
-weights, because in a virtual machine two copies can be read at speeds a fifth apart. Requests start
-from a cold cache. It borrows from the tests, and needs their packages.
+Two servers take each request in turn, and must give the same tokens and logprobs. They map the
+same weights. Decoding is the time after the first token. Each kind of work starts with empty
+caches, so the drafter has seen none of its prompts or replies.
 
-Usage: python -m benchmarks.speculation [MODEL]
+Usage: python -m benchmarks.speculation [MODEL] [--work NAME ...] [--rounds N] [FLAGS OF SERVE]
 """
 
-import copy
-import sys
+import argparse
+import json
+import time
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from statistics import median
+from typing import NamedTuple
 
-from benchmarks.streams import LARGE, Stepped
-from samebit import SamplingParams
-from samebit.engine.core import Engine
-from samebit.engine.inputs.chats import render_chat
-from samebit.loading.hub import ModelSource
-from samebit.loading.model_config import read_settings
-from samebit.scheduler.block_tables import BlockTables
-from samebit.scheduler.scheduler import Scheduler
-from tests.support.answers import SMOL
-from tests.support.drafters import mlp_config, write_mlp
-from tests.support.real import smol, write_like_smol
+import httpx
 
-PASSAGES = [
-    "The lighthouse stood on a rock that the sea covered twice a day. Its keepers worked in pairs, "
-    "because the lamp had to be watched all night and nobody could do that alone for long. Every "
-    "second week a boat brought them oil, bread and letters, if the weather allowed it. In winter "
-    "it often did not, and the keepers learned to make a sack of flour last for a month. They kept "
-    "a log in which they wrote down the wind, the ships that passed and anything that broke.",
-    "Our team moved the billing service to a new database last month. The team first copied all "
-    "the old records, then ran both systems side by side for two weeks and compared every invoice. "
-    "Three invoices differed, each because of a rounding rule that nobody had written down. Once "
-    "the team had fixed that rule, the old database was switched off, and no customer noticed.",
-]
-EDITS = [
-    f'Copy this text exactly, but replace "{old}" with "{new}".\n\n{passage}'
-    for passage, old, new in zip(PASSAGES, ("keepers", "team"), ("guards", "group"), strict=True)
-]
-QUESTIONS = [
-    "Why is the sky blue?",
-    "Give me some advice for my first job interview.",
-    "What is the difference between a list and a tuple in Python?",
-    "Write a short story about a dog who is afraid of the sea.",
-]
-GREEDY = SamplingParams(temperature=0, max_tokens=96)
+from benchmarks.chats import WORK, Json
+from benchmarks.servers import SAMEBIT, Server, serving, wait_until_idle
+from benchmarks.streams import LARGE
+from samebit.backends.cpu.machine import cpu_name
+
+TEMPLATE = Path(__file__).parents[1] / "examples" / "tool_chat_template_hermes.jinja"
+TOOL_FLAGS = ["--chat-template", str(TEMPLATE)]
+USUAL = {"temperature": 0, "max_tokens": 128, "stream": True, "return_token_ids": True}
 
 
-class Stream(Stepped):
-    def __init__(self, model: str, drafter: str | Path) -> None:
-        super().__init__(model, speculative_model=drafter)
-
-    def without_drafts(self) -> "Stream":
-        plain, runner = copy.copy(self), self.engine.runner
-        keeps_hidden = runner.keeps_hidden
-        tables = BlockTables(blocks=200, block_size=runner.memory_plan.block_size, caching=False)
-        tables.pool.acquire((), 100)  # those that the other stream uses
-        plain.engine = Engine(
-            self.input_processor.model, Scheduler(self.engine.scheduler.limits, tables), runner
-        )
-        runner.keeps_hidden = keeps_hidden
-        return plain
-
-    def start(self, text: str) -> None:
-        self.tokens, self.seconds = [], [0.0, 0.0]  # to the first token, and after it
-        self.engine.reset_prefix_cache()
-        chat = render_chat(self.input_processor.model, [{"role": "user", "content": text}])
-        self.add({"prompt": chat}, GREEDY)
+class Reply(NamedTuple):
+    tokens: list[tuple[int, ...]]
+    logprobs: list[float]
+    seconds: float  # after the first token
+    has_called: bool
 
 
-def compare(label: str, drafted: Stream, texts: list[str]) -> None:
-    plain, times = drafted.without_drafts(), []
-    for text in texts:
-        plain.start(text)
-        drafted.start(text)
-        while busy := [stream for stream in (plain, drafted) if stream.busy]:
-            behind = min(busy, key=lambda stream: len(stream.tokens))
-            phase = bool(behind.tokens)
-            behind.seconds[phase] += behind.step()
-        assert plain.tokens == drafted.tokens
-        times.append((plain.seconds, drafted.seconds))
-    print(f"{label:32}", end="")
-    for name, first in (("whole", 0), ("after the first token", 1)):
-        pairs = [(sum(slow[first:]), sum(fast[first:])) for slow, fast in times]
-        slow, fast = map(sum, zip(*pairs, strict=True))
-        each = " ".join(f"{a / b:.2f}" for a, b in pairs)
-        print(f"  {name} {slow / fast:.2f}x ({each})", end="")
-    print(flush=True)
+def reply(client: httpx.Client, body: Json) -> Reply:
+    """The prompt is computed first, since a tool call's first tokens are not streamed at once."""
+    client.post("/v1/chat/completions", json=body | {"max_tokens": 1}).raise_for_status()
+    choices, times = [], []
+    with client.stream(
+        "POST", "/v1/chat/completions", json=USUAL | body | {"logprobs": True}
+    ) as sent:
+        for line in sent.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                choices += json.loads(line.removeprefix("data: "))["choices"]
+                times += [time.perf_counter()] * bool(choices[-1].get("token_ids"))
+    scored = [
+        own for choice in choices for own in (choice.get("logprobs") or {}).get("content", ())
+    ]
+    return Reply(
+        [token for choice in choices for token in choice.get("token_ids") or ()],
+        [own["logprob"] for own in scored],
+        times[-1] - times[0],
+        choices[-1]["finish_reason"] == "tool_calls",
+    )
 
 
-def main(model: str = LARGE) -> None:
-    compare("n-gram, editing", Stream(model, "[ngram]"), EDITS)
-    compare("n-gram, chat", Stream(model, "[ngram]"), QUESTIONS)
-    compare("135M draft model, chat", Stream(model, SMOL), QUESTIONS)
-    with TemporaryDirectory() as scratch:
-        config, tensors = smol()
-        tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][::-1].copy()
-        scrambled = write_like_smol(Path(scratch, "model"), config, tensors)
-        compare("scrambled draft model, chat", Stream(model, scrambled), QUESTIONS[:2])
-        target = read_settings(ModelSource(model).folder, {}).config
-        shape = mlp_config(target.hidden_size, target.vocab_size, inner_dim=1024, tie_weights=True)
-        untrained = write_mlp(Path(scratch, "mlp"), shape)
-        compare("untrained MLP speculator, chat", Stream(model, untrained), QUESTIONS[:2])
+def compare(name: str, plain: Server, drafted: Server, rounds: int) -> None:
+    ratios = []
+    for number in range(rounds):
+        pairs = []
+        for server in (plain, drafted):
+            server.client.post("/reset_prefix_cache").raise_for_status()
+        for index, body in enumerate(WORK[name], number):
+            order = -1 if index % 2 else 1
+            pairs.append([reply(own.client, body) for own in (plain, drafted)[::order]][::order])
+        assert all(a[:2] == b[:2] for a, b in pairs), "the answers differ"
+        slow, fast = (sum(own.seconds for own in side) for side in zip(*pairs, strict=True))
+        ratios.append(slow / fast)
+    tokens, calls = sum(len(a.tokens) for a, _ in pairs), sum(a.has_called for a, _ in pairs)
+    print(
+        f"{name:13}{median(ratios):.2f}x (rounds: {' '.join(f'{own:.2f}' for own in ratios)}). "
+        f"The last: {tokens / slow:.1f} to {tokens / fast:.1f} tokens/s, {calls} tool calls, by "
+        f"request {' '.join(f'{a.seconds / b.seconds:.2f}' for a, b in pairs)}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("model", nargs="?", default=LARGE)
+    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
+    parser.add_argument("--rounds", type=int, default=3)
+    flags, others = parser.parse_known_args()
+    print(f"{flags.model} on {cpu_name()}")
+    with serving(*SAMEBIT, flags.model) as first:  # so that both of the next two map the weights
+        wait_until_idle(first)
+    for name in flags.work:
+        words = [*SAMEBIT, flags.model, *TOOL_FLAGS * (name == "agent")]
+        with serving(*words, "--no-speculation") as plain, serving(*words, *others) as drafted:
+            wait_until_idle(drafted)
+            compare(name, plain, drafted, flags.rounds)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -145,6 +145,26 @@ void look_up(Program& program, PythonTable table, LookUp by, std::optional<int> 
   program.look_up({data, rows, width}, by, padding_id, out);
 }
 
+using ByteView = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>;
+
+// Each part keeps the matrix alive.
+std::pair<nb::bytes, std::vector<ByteView>> image_of(const Matrix& matrix) {
+  const auto [head, parts] = matrix.image();
+  std::vector<ByteView> views;
+  for (const auto part : parts) {
+    if (!part.empty()) views.push_back(ByteView(part.data(), {part.size()}, nb::find(matrix)));
+  }
+  return {nb::bytes(head.data(), head.size() * sizeof(uint32_t)), views};
+}
+
+void adopt(Matrix& matrix, FlatArray<uint8_t> image, bool copies) {
+  const std::shared_ptr<const std::byte> data(std::make_shared<FlatArray<uint8_t>>(image),
+                                              reinterpret_cast<const std::byte*>(image.data()));
+  std::optional<nb::gil_scoped_release> released;
+  if (copies) released.emplace();
+  matrix.adopt(data, image.size(), copies);
+}
+
 template <class Layer>
 nb::class_<Layer> bind_cache(nb::module_& module, const char* name) {
   return nb::class_<Layer>(module, name)
@@ -184,6 +204,9 @@ void bind_tensors(nb::module_& module) {
       .def_prop_ro("inputs", &Matrix::inputs)
       .def_prop_ro("size_bytes", &Matrix::size_bytes)
       .def("finalize", &Matrix::finalize, WithoutGil())
+      .def("image", &image_of)
+      .def("adopt", &adopt)
+      .def("fill_quantized_from", &Matrix::fill_quantized_from, WithoutGil())
       .def(
           "fill",
           [](Matrix& self, int first_output, const FlatArray<uint8_t>& rows) {
@@ -228,7 +251,8 @@ void bind_tensors(nb::module_& module) {
           },
           nb::rv_policy::reference_internal);
 
-  bind_cache<StateLayer>(module, "StateLayer").def(nb::init<int, int, int, int, int>());
+  bind_cache<StateLayer>(module, "StateLayer")
+      .def(nb::init<const Device&, int, int, int, int, int>());
 
   bind_cache<KVLayer>(module, "KVLayer")
       .def(nb::init<CacheType, int, int, int>())
@@ -290,6 +314,7 @@ NB_MODULE(_native, module) {
 
   module.def("supported_kernel_sets", &supported_kernel_sets);
   module.def("gumbel", &gumbel);
+  module.attr("IMAGE_ALIGNMENT") = Matrix::kImageAlignment;
 
   nb::class_<SamplerOutput>(module, "SamplerOutput")
       .def_ro("token_id", &SamplerOutput::token_id)

@@ -166,6 +166,7 @@ struct EncoderAttentionArgs {
 // A recurrent state is [value head][history, then memory]. The history is the inputs of the head's
 // query, key and value in the last `taps` - 1 positions. The memory is a [key_dim][value_dim]
 // matrix, cut into strips of columns that are each contiguous.
+constexpr int kStripPanels = 2;  // a strip's width, in KernelSet::panel_width
 constexpr int kWidestStrip = 64;
 constexpr int kLargestStateDim = 256;
 constexpr int kMostTaps = 8;
@@ -257,6 +258,8 @@ struct KernelSet {
   size_t (*compressed_block_bytes)(WeightType);
   // Compresses one segment of a bfloat16 or FP8 panel. Returns false if it does not fit its tables.
   bool (*compress_segment)(WeightType, const std::byte* plain, int depth, std::byte* compressed);
+  // Writes the values of one panel as [panel_width][inputs].
+  void (*read_panel)(const PackedMatrix& matrix, int panel, float* rows);
   void (*embed)(ThreadPool&, const PackedMatrix& table, const int* token_ids, Rows out);
   Linear linear_floats;
   IntegerLinears integer_linears;

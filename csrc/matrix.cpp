@@ -103,7 +103,7 @@ Matrix::Matrix(const Device& device, WeightType type, int outputs, int inputs,
       .input_order = nullptr,
   };
   const size_t weight_bytes = round_up(panels() * packed_.panel_bytes, 64);
-  size_bytes_ = weight_bytes + panels() * width * packed_.groups * sizeof(float);
+  size_bytes_ = weight_bytes + scale_bytes();
   const auto pages = std::make_shared<Pages>(size_bytes_);
   packed_.data = memory_.emplace_back(pages, pages->data()).get();
   // The tables, once it is compressed.
@@ -128,6 +128,25 @@ Matrix::Matrix(const Device& device, const IntegerFormat& format, int outputs, i
 }
 
 bool Matrix::has_integer_layout() const { return packed_.type > WeightType::kInt8; }
+
+bool Matrix::is_compressible() const {
+  return (packed_.type == WeightType::kBf16 || packed_.type == WeightType::kFp8) &&
+         inputs() % kCompressedBlock == 0 && packed_.group >= kSegment;
+}
+
+size_t Matrix::compressed_panel_bytes() const {
+  return inputs() / kCompressedBlock * kernels_.compressed_block_bytes(packed_.type);
+}
+
+size_t Matrix::scale_bytes() const {
+  return panels() * kernels_.panel_width * packed_.groups * sizeof(float);
+}
+
+size_t Matrix::uncompressed_bytes(size_t index) const {
+  const size_t input = index % ceil_div(inputs(), kSegment) * kSegment;
+  return std::min<size_t>(kSegment, inputs() - input) * kernels_.panel_width *
+         element_bytes(packed_.type);
+}
 
 size_t Matrix::panels() const { return ceil_div(outputs(), kernels_.panel_width); }
 
@@ -211,16 +230,29 @@ void Matrix::fill_quantized(int first_output, std::span<const float> rows) {
   }
 }
 
+void Matrix::fill_quantized_from(const Matrix& source, int first_output, int count) {
+  const PackedMatrix& from = source.packed_for(kernels_);
+  const int width = kernels_.panel_width;
+  require(!source.arena_ && source.inputs() == inputs(), "the source does not fit the matrix");
+  require(first_output >= 0 && first_output % width == 0 && count <= from.outputs - first_output,
+          "the rows must start a panel, and lie within the source");
+  const StrictFloatMode mode;
+  std::vector<float> rows(size_t(width) * inputs());
+  for (int done = 0; done < count; done += width) {
+    kernels_.read_panel(from, (first_output + done) / width, rows.data());
+    const size_t values = size_t(std::min(width, count - done)) * inputs();
+    fill_quantized(first_output + done, {rows.data(), values});
+  }
+  if (from.input_order && first_output == 0) order_inputs(source.input_order_);
+}
+
 void Matrix::finalize() {
   require(arena_ != nullptr, "the matrix is finalized");
   if (has_integer_layout()) return arena_.reset();
-  const bool compressible =
-      (packed_.type == WeightType::kBf16 || packed_.type == WeightType::kFp8) &&
-      inputs() % kCompressedBlock == 0 && packed_.group >= kSegment;
   size_bytes_ = 0;
-  if (!compressible || !compress()) move_to_arena();
-  const std::span scales(packed_.scales, panels() * kernels_.panel_width * packed_.groups);
-  packed_.scales = reinterpret_cast<float*>(copy_to_arena(std::as_bytes(scales)));
+  if (!is_compressible() || !compress()) move_to_arena();
+  const std::span scales(reinterpret_cast<const std::byte*>(packed_.scales), scale_bytes());
+  packed_.scales = reinterpret_cast<float*>(copy_to_arena(scales));
   memory_.erase(memory_.begin());
   arena_ = nullptr;
 }
@@ -246,7 +278,7 @@ void Matrix::move_to_arena() {
 bool Matrix::compress() {
   const size_t line_bytes = packed_.panel_bytes / inputs(), segments = ceil_div(inputs(), kSegment);
   const size_t block_bytes = kernels_.compressed_block_bytes(packed_.type);
-  const size_t panel_bytes = inputs() / kCompressedBlock * block_bytes;
+  const size_t panel_bytes = compressed_panel_bytes();
   const auto compressed = arena_->take(panels() * panel_bytes);
   const size_t at_once = std::max<size_t>(1, kMostDoubledBytes / packed_.panel_bytes);
   for (size_t first = 0; first < panels(); first += at_once) {

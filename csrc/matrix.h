@@ -41,9 +41,24 @@ class Matrix {
   // Rounds finite rows to int4, int8 or int16, or to FP8 with one scale each.
   void fill_quantized(int first_output, std::span<const float> rows);
 
+  // Does the same with `count` rows of a finalized matrix of any type, from `first_output` on.
+  void fill_quantized_from(const Matrix& source, int first_output, int count);
+
   // Compresses the matrix if possible and moves it into the arena, without changing any value. Call
   // it once the matrix is filled, while nothing else uses it. It cannot be filled afterwards.
   void finalize();
+
+  // A finalized matrix as bytes without addresses: `head` and then `parts`, each of which starts at
+  // a multiple of kImageAlignment. The parts point into the matrix.
+  struct Image {
+    std::vector<uint32_t> head;
+    std::vector<std::span<const std::byte>> parts;
+  };
+  static constexpr size_t kImageAlignment = 64;
+  Image image() const;
+  // Fills and finalizes the matrix from the image of one with the same format, shape and kernels.
+  // Unless `copies` is set, it reads the weights where they lie. If it throws, nothing has changed.
+  void adopt(std::shared_ptr<const std::byte> image, size_t size, bool copies);
 
   // Throws if `kernels` is not the set that the matrix was packed for.
   const PackedMatrix& packed_for(const KernelSet& kernels) const;
@@ -51,6 +66,11 @@ class Matrix {
  private:
   size_t panels() const;
   bool has_integer_layout() const;
+  bool is_compressible() const;
+  size_t compressed_panel_bytes() const;
+  size_t scale_bytes() const;
+  // The size of a compressed matrix's segment, if that is stored uncompressed.
+  size_t uncompressed_bytes(size_t index) const;
   // Returns how many rows of `row_size` make `size`, and checks that they lie within the matrix.
   int count_rows(int first_output, size_t size, size_t row_size) const;
   void move_to_arena();

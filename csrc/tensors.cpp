@@ -99,25 +99,46 @@ size_t StateLayer::bytes_per_slot(int heads, int key_dim, int value_dim, int tap
   return heads * state_layout(heads, key_dim, value_dim, taps).head_floats * sizeof(float);
 }
 
-StateLayer::StateLayer(int slots, int heads, int key_dim, int value_dim, int taps)
+StateLayer::StateLayer(const Device& device, int slots, int heads, int key_dim, int value_dim,
+                       int taps)
     : slots(slots),
+      strip_(kStripPanels * device.kernels.panel_width),
       layout_(state_layout(heads, key_dim, value_dim, taps)),
       slot_bytes_(bytes_per_slot(heads, key_dim, value_dim, taps)) {
   require(slots > 0, "a state layer needs a slot");
   layout_.data = reinterpret_cast<float*>(pages_.reserve(slots * slot_bytes_));
 }
 
-std::byte* StateLayer::checked(int slot, size_t bytes) const {
-  require(slot >= 0 && slot < slots && bytes == slot_bytes_, "that is not a slot of the layer");
-  return pages_.data() + slot * slot_bytes_;
+template <class Copy>
+void StateLayer::each_piece(int slot, size_t saved_bytes, const Copy& copy) const {
+  require(slot >= 0 && slot < slots && saved_bytes == slot_bytes_,
+          "that is not a slot of the layer");
+  size_t offset = 0;
+  const auto next = [&](float* address, size_t floats) {
+    copy(address, offset, floats * sizeof(float));
+    offset += floats * sizeof(float);
+  };
+  const size_t rows = layout_.key_dim, columns = round_up(layout_.value_dim, kWidestStrip);
+  for (int head = 0; head < layout_.heads; ++head) {
+    float* history = layout_.data + (size_t(slot) * layout_.heads + head) * layout_.head_floats;
+    next(history, layout_.history_floats);
+    for (size_t row = 0; row < rows; ++row) {
+      for (size_t column = 0; column < columns; column += strip_)
+        next(history + layout_.history_floats + column * rows + row * strip_, strip_);
+    }
+  }
 }
 
 void StateLayer::save(int slot, std::span<std::byte> out) const {
-  std::memcpy(out.data(), checked(slot, out.size()), out.size());
+  each_piece(slot, out.size(), [&](float* address, size_t offset, size_t bytes) {
+    std::memcpy(&out[offset], address, bytes);
+  });
 }
 
 void StateLayer::restore(int slot, std::span<const std::byte> saved) {
-  std::memcpy(checked(slot, saved.size()), saved.data(), saved.size());
+  each_piece(slot, saved.size(), [&](float* address, size_t offset, size_t bytes) {
+    std::memcpy(address, &saved[offset], bytes);
+  });
 }
 
 void StateLayer::discard(int begin, int end) {

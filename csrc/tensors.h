@@ -60,10 +60,11 @@ class KVLayer {
 // One recurrent layer's states, one in each slot. It takes RAM only as its slots are written.
 class StateLayer {
  public:
-  StateLayer(int slots, int heads, int key_dim, int value_dim, int taps);
+  StateLayer(const Device& device, int slots, int heads, int key_dim, int value_dim, int taps);
 
   static size_t bytes_per_slot(int heads, int key_dim, int value_dim, int taps);
 
+  // The saved form has each memory by rows, so it is the same for every kernel set.
   void save(int slot, std::span<std::byte> out) const;
   void restore(int slot, std::span<const std::byte> saved);
   void discard(int begin, int end);
@@ -73,8 +74,11 @@ class StateLayer {
   const int slots;
 
  private:
-  std::byte* checked(int slot, size_t bytes) const;
+  // Calls copy(address in the layer, offset in the saved form, bytes) for each piece.
+  template <class Copy>
+  void each_piece(int slot, size_t saved_bytes, const Copy& copy) const;
 
+  const int strip_;
   Pages pages_;
   StateLayout layout_;
   size_t slot_bytes_;

@@ -49,6 +49,12 @@ def one_self_check_for_each_backend():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_weight_cache(tmp_path_factory):
+    with mock.patch.dict(os.environ, SAMEBIT_CACHE_DIR=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def repeatable_seeds(request, monkeypatch):
     """Requests without a seed get the same ones in every run, so that no test fails by chance."""

@@ -12,7 +12,7 @@ import pytest
 
 from docs import vllm_options
 from samebit import SamplingParams
-from samebit.cli.main import COMMANDS
+from samebit.cli.main import COMMANDS, command_module
 from samebit.cli.parser import CommandParser
 from samebit.entrypoints.server.anthropic.schemas import MessagesBody
 from samebit.entrypoints.server.openai.responses.schemas import ResponsesBody
@@ -39,7 +39,7 @@ def page(name):
 
 def test_the_flag_reference_lists_exactly_the_flags():
     flags = set()
-    for command in COMMANDS.values():
+    for command in map(command_module, COMMANDS):
         command.add_arguments(parser := CommandParser(add_help=False))
         flags.update(f for f, action in parser.flags.items() if action.help is not SUPPRESS)
     first_cells = "".join(re.findall(r"^\|([^|]*)\|", page("cli.md"), re.MULTILINE))

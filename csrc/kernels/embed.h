@@ -31,6 +31,32 @@ inline void read_row(const PackedMatrix& table, int output, float* out) {
   });
 }
 
+inline void read_panel(const PackedMatrix& matrix, int panel, float* rows) {
+  const size_t width = matrix.inputs;
+  if (matrix.type >= WeightType::kInt8) {
+    for (int lane = 0; lane < kPanelWidth; ++lane)
+      read_row(matrix, panel * kPanelWidth + lane, rows + lane * width);
+    return;
+  }
+  with_format(matrix, [&]<class Format> {
+    for (int input = 0; input < matrix.inputs; input += kSegment) {
+      float lines[kSegment][kPanelWidth];
+      const int depth = min(kSegment, matrix.inputs - input);
+      const auto take = [&](size_t i, Vec left, Vec right) {
+        const float* scales = scales_at(matrix, panel, input + static_cast<int>(i));
+        store(lines[i], scales ? left * load(scales) : left);
+        store(lines[i] + kLanes, scales ? right * load(scales + kLanes) : right);
+      };
+      with_lines<Format>(matrix, panel, input, [&]<class Own>(const std::byte* stored) {
+        each_line<Own>(stored, depth, take);
+      });
+      for (int lane = 0; lane < kPanelWidth; ++lane) {
+        for (int i = 0; i < depth; ++i) rows[lane * width + input + i] = lines[i][lane];
+      }
+    }
+  });
+}
+
 inline void embed(ThreadPool& pool, const PackedMatrix& table, const int* token_ids, Rows out) {
   for_each_row(pool, out, [&](int row) { read_row(table, token_ids[row], row_at(out, row)); });
 }

@@ -10,8 +10,11 @@ namespace samebit::SAMEBIT_ISA {
 
 constexpr int kTileRows = kAccumulators / 2;
 // With few rows a tile spans several panels, or it would have too few chains to hide their latency.
-constexpr int kWideTileRows = 2;
-constexpr int wide_panels(int rows) { return rows <= kWideTileRows ? 4 / rows : 1; }
+// Where registers allow, so does a step with some drafts, since two streams read memory faster.
+constexpr int kWideTileRows = kTileRows >= 12 ? kTileRows / 2 : 2;
+constexpr int wide_panels(int rows) {
+  return rows > kWideTileRows ? 1 : rows <= kWideTileRows / 3 || rows == 1 ? 4 : 2;
+}
 // The rows of a tile that also stores its widened weights, which takes extra registers.
 constexpr int kWideningRows = kTileRows * 2 / 3;
 

@@ -48,7 +48,7 @@ class DeltaHead {
  private:
   static constexpr int kRows = 16;
   static constexpr int kStripVectors = 4, kStrip = kStripVectors * kLanes;
-  static_assert(kWidestStrip % kStrip == 0);
+  static_assert(kWidestStrip % kStrip == 0 && kStrip == kStripPanels * 2 * kLanes);
 
   // The query, the key or the value.
   struct Part {

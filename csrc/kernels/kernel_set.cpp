@@ -27,6 +27,7 @@ extern const KernelSet kKernels{
     .pack_integers = pack_integers,
     .compressed_block_bytes = compressed_block_bytes,
     .compress_segment = compress_segment,
+    .read_panel = read_panel,
     .embed = embed,
     .linear_floats = kLinear<FloatTiles>,
     .integer_linears = kIntegerLinears,

@@ -56,6 +56,11 @@ class MaskSource(Protocol):
     def allowed_bits(self, output_ids: Sequence[int], drafts: Sequence[int]) -> bytes | None: ...
 
 
+def allows(mask: bytes, token_id: int) -> bool:
+    """Returns whether a mask, as in `SamplerInput.allowed_bits`, has a token's bit set."""
+    return any(byte >> token_id % 8 & 1 for byte in mask[token_id // 8 : token_id // 8 + 1])
+
+
 class BadWords:
     """Bans the last token of each word, wherever the output ends with the word's other tokens."""
 
@@ -135,9 +140,12 @@ class SamplerInputBuilder:
         """Returns whether the grammar's mask is ready, so that `after` may be called."""
         return self._constraint is None or self._constraint.is_ready(output_ids, drafts)
 
+    def allowed_bits(self, output_ids: Sequence[int], drafts: Sequence[int]) -> bytes | None:
+        return self._constraint.allowed_bits(output_ids, drafts) if self._constraint else None
+
     def after(self, output_ids: Sequence[int], drafts: Sequence[int] = ()) -> SamplerInput:
         """Returns the input for the token that follows `output_ids` and then `drafts`."""
-        position, constraint = len(output_ids) + len(drafts), self._constraint
+        position = len(output_ids) + len(drafts)
         banned = self._banned_at_first if position < self._min_tokens else self._banned
         if self._num_bad_words:
             banned = tuple(sorted({*banned, *self._bad_words.banned_after(output_ids, drafts)}))
@@ -145,5 +153,5 @@ class SamplerInputBuilder:
             position=position,
             output_ids=(*output_ids, *drafts) if self._reads_output else (),
             banned_ids=banned,
-            allowed_bits=constraint.allowed_bits(output_ids, drafts) if constraint else None,
+            allowed_bits=self.allowed_bits(output_ids, drafts),
         )

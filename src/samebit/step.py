@@ -30,6 +30,13 @@ class PerKind(NamedTuple):
     state: int = 0
 
 
+class DiskPlan(NamedTuple):
+    """Where the prefix cache's disk tier is, and its limit."""
+
+    folder: str
+    max_gib: float
+
+
 class MemoryPlan(NamedTuple):
     """The sizes of the caches, the swap space and a step, chosen before any weight is read."""
 
@@ -42,6 +49,7 @@ class MemoryPlan(NamedTuple):
     window_blocks: int = 0
     state_slots: int = 0
     swap_pages: PerKind = PerKind()
+    disk: DiskPlan | None = None
 
     @property
     def capacities(self) -> PerKind:
@@ -119,10 +127,10 @@ class LogitsRequest(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """One copy between a block of the KV pool and a page of the swap space."""
+    """One copy between a block of the KV pool and a lower tier of the prefix cache."""
 
     block: int
-    page: int
+    page: int | str  # a page of the swap space, or the name of a file in the disk tier
     kind: CacheKind = CacheKind.FULL
 
 
@@ -158,7 +166,7 @@ class Chunk(NamedTuple):
     blocks: tuple[int, ...]  # the block table for positions [0, input.end)
     logits_requests: tuple[LogitsRequest, ...]
     drafts: int = 0  # how many of the last tokens are drafts; each has a logits request
-    restores: tuple[Transfer, ...] = ()  # blocks before the input, to be read back from swap
+    restores: tuple[Transfer, ...] = ()  # blocks before the input, in a lower tier
     window: WindowBlocks | None = None  # if None, windowed layers use `blocks`
     states: StateSlots = StateSlots()
 
@@ -175,10 +183,11 @@ class Chunk(NamedTuple):
 
 
 class StepPlan(NamedTuple):
-    """The scheduler's output for one step: the chunks to compute and the blocks to swap out."""
+    """The scheduler's output for one step: the chunks to compute and the blocks to save."""
 
     chunks: tuple[Chunk, ...]
-    spills: tuple[Transfer, ...] = ()  # evicted blocks, to be saved before anything overwrites them
+    spills: tuple[Transfer, ...] = ()  # to be saved before anything overwrites them
+    used_files: tuple[str, ...] = ()  # of the disk tier, which evicts the later ones first
 
 
 class ChunkResult(NamedTuple):

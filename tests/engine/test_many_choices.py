@@ -44,7 +44,10 @@ def test_a_draft_model_catches_up_with_a_long_prompt_over_several_steps(tiny):
     settings = {"speculative_model": tiny, "num_speculative_tokens": 1, "max_num_seqs": 4}
     with eager_drafting(), LLM(tiny, max_num_batched_tokens=32, **settings) as llm:
         engine, calls = internals(llm), mock.Mock()
-        for name, runner in (("step", engine.runner), ("draft", engine.speculator.drafter._runner)):
+        for name, runner in (
+            ("step", engine.runner),
+            ("draft", engine.speculator.drafters[-1]._runner),
+        ):
             runner.execute = mock.Mock(wraps=runner.execute)
             calls.attach_mock(runner.execute, name)
         llm.generate(token_ids(0, 200), SamplingParams(max_tokens=24, ignore_eos=True, seed=0))

@@ -133,7 +133,7 @@ def test_a_reset_gives_the_pool_back(wide):
 def test_a_reset_gives_the_draft_models_pool_back(wide):
     with LLM(wide, speculative_model=str(wide)) as llm:
         llm.generate(token_ids(0, 64), SamplingParams(max_tokens=8, **ENDLESS))
-        caches = internals(llm).speculator.drafter._runner.caches.layers
+        caches = internals(llm).speculator.drafters[-1]._runner.caches.layers
         assert all(cache.view()[: 2**20].any() for cache in caches)
         llm.reset_prefix_cache()
         assert not any(cache.view()[: 2**20].any() for cache in caches)

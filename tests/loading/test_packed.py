@@ -44,7 +44,7 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 def opened(folder, *place):
     settings, backend = read_settings(folder, {}), open_cpu_backend()
     shard_plan = ShardPlan(settings.config, *place) if place else None
-    decoder, weights = open_model(
+    decoder, weights, _ = open_model(
         ModelSource(str(folder)), settings, backend, shard_plan=shard_plan
     )
     matrices = {name: linear.weight for name, linear in weights.linears.items()}

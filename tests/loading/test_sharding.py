@@ -16,7 +16,7 @@ WIDE = tiny_config(vocab_size=2**16, num_hidden_layers=1)  # its table has five 
 def read(folder, *place):
     settings = read_settings(folder, {})
     shard_plan = ShardPlan(settings.config, *place) if place else None
-    _, weights = open_model(
+    _, weights, _ = open_model(
         ModelSource(str(folder)), settings, open_cpu_backend(), shard_plan=shard_plan
     )
     return weights.read(1)

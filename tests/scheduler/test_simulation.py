@@ -10,7 +10,7 @@ from samebit.scheduler.block_tables import BlockTables
 from samebit.scheduler.caches.attention import SlidingWindowManager
 from samebit.scheduler.caches.recurrent import RecurrentStateManager
 from samebit.scheduler.scheduler import Scheduler, SchedulerCounts
-from samebit.step import CacheKind
+from samebit.step import CacheKind, StateSlots, StateWrite
 from tests.support import simulator
 from tests.support.simulator import Simulation
 
@@ -27,7 +27,7 @@ def test_every_read_finds_what_it_should_and_no_block_leaks():
             raise
     events = ["abort while running", "abort while waiting", "reset", "fault", "failed draft"]
     events += ["stop", "length", "abort", "late mask", "late draft", *vars(SchedulerCounts())]
-    events += ["rerun", "hit behind a window", "hit on a snapshot"]
+    events += ["rerun", "hit behind a window", "hit on a snapshot", "drafted in place"]
     events += [f"{kind.name} restored" for kind in CacheKind]
     assert all(seen[event] > SEEDS / 10 for event in events), seen
 
@@ -55,6 +55,22 @@ def publishing_rejected_drafts(patch):
     patch.setattr(
         BlockTables, "advance", lambda self, s, n: real(self, s, n + (n == s.num_tokens - 1))
     )
+
+
+def writing_files_after_a_reset(patch):
+    def forget(self):
+        for manager in self.managers:
+            manager.cache.forget()
+
+    patch.setattr(BlockTables, "forget", forget)
+
+
+def lending_the_current_state(patch):
+    def lend(self, sequence, chunk):
+        write = StateWrite(chunk.input.end, self._states[sequence].current or 0)
+        return chunk._replace(states=StateSlots(None, (write,)))
+
+    patch.setattr(RecurrentStateManager, "lend", lend)
 
 
 def trusting_a_failed_spill(patch):
@@ -107,6 +123,8 @@ def resuming_from_an_older_snapshot(patch):
         publishing_after_a_failure,
         publishing_rejected_drafts,
         trusting_a_failed_spill,
+        writing_files_after_a_reset,
+        lending_the_current_state,
         keeping_a_bad_page,
         drafting_past_a_late_mask,
         leaking_a_block,

@@ -1,5 +1,6 @@
 """Draft length adapts to acceptance, load and the machine. Step times here are simulated."""
 
+import math
 import random
 from functools import cache
 
@@ -39,9 +40,9 @@ def decoding(drafts):
 def play(speculator, streams=1, steps=400):
     """Returns the mean draft length, and the speed against not drafting."""
     sequences = [make_sequence(i, [0], 10**6) for i in range(streams)]
-    balance, noise = speculator.drafter.balance, random.Random(1)
+    balance, noise = speculator.drafters[0].balance, random.Random(1)
     drafted = tokens = 0
-    cost = -speculator.drafter.spent
+    cost = -speculator.drafters[0].spent
     for _ in range(steps):
         drafts = speculator.propose(dict.fromkeys(sequences, 10**6), streams)
         kept = [[*drafts.get(s, ()), WRONG].index(WRONG) + 1 for s in sequences]
@@ -56,12 +57,13 @@ def play(speculator, streams=1, steps=400):
         speculator.learn(plan, StepResult((ChunkResult(),) * streams, (), seconds), progress)
         speculator.retain(range(streams))
         tokens, cost = tokens + sum(kept), cost + pass_cost(streams + rows, balance)
-    speed = tokens / (cost + speculator.drafter.spent) / (streams / pass_cost(streams, balance))
+    speed = tokens / (cost + speculator.drafters[0].spent) / (streams / pass_cost(streams, balance))
     return drafted / steps / streams, speed
 
 
 def speculator_with(cost, accuracy, balance=6):
-    return Speculator(Coin(cost, accuracy, balance), max_draft_tokens=8, vocab_size=3)
+    coin = Coin(cost, accuracy, balance)
+    return Speculator([coin], 8, vocab_size=3, clock=lambda: coin.spent * math.exp(-3))
 
 
 def test_drafts_are_longer_the_more_often_they_are_accepted():
@@ -96,5 +98,5 @@ def test_no_drafter_costs_over_five_percent(cost, accuracy, streams, balance):
 def test_a_drafter_that_was_given_up_on_gets_another_chance(cost):
     speculator = speculator_with(cost, 0)
     assert play(speculator)[0] < 0.5
-    speculator.drafter.accuracy = 0.9
+    speculator.drafters[0].accuracy = 0.9
     assert play(speculator)[1] > 1.8

@@ -41,7 +41,7 @@ def eager():
 
 @pytest.fixture(scope="module")
 def drafters(tiny, tiny_models, tmp_path_factory):
-    with LLM(tiny) as llm:
+    with LLM(tiny, speculation=False) as llm:
         mlp = fit_mlp(
             tmp_path_factory.mktemp("mlp"), llm, [prompt for prompt, _ in mixed_requests()[:2]]
         )
@@ -75,7 +75,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_at_any_temperature(tiny,
     ) as llm:
         for _ in ("cold", "warm"):
             assert list(map(answer, run(llm, requests))) == expected
-        counts, drafter = internals(llm).scheduler.counts, internals(llm).speculator.drafter
+        counts, drafter = internals(llm).scheduler.counts, internals(llm).speculator.drafters[-1]
         assert counts.accepted_tokens == counts.draft_tokens > device.sized(100, 4)
         drafter.pool.check_invariants([])
         assert drafter.pool._idle and llm.reset_prefix_cache() and not drafter.pool._idle
@@ -84,7 +84,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_at_any_temperature(tiny,
 @pytest.mark.parametrize("token_id", [VOCAB, -1])
 def test_a_draft_outside_the_vocabulary_is_dropped(tiny, token_id):
     with LLM(tiny, speculative_model="ngram") as llm:
-        internals(llm).speculator.drafter.propose = lambda d: dict.fromkeys(
+        internals(llm).speculator.drafters[-1].propose = lambda d: dict.fromkeys(
             d, DraftToken(token_id, 0)
         )
         assert [answer(run(llm, [REQUEST])[0])] == alone(tiny, [REQUEST])
@@ -121,7 +121,7 @@ def test_an_error_in_a_draft_row_counts_only_if_the_draft_is_accepted(tmp_path, 
     avoids = SamplingParams(seed=1, logprobs=1, logit_bias={cursed: -100})
     with LLM(folder, speculative_model="ngram") as llm:
         engine = internals(llm)
-        engine.speculator.drafter.propose = lambda drafts: dict.fromkeys(
+        engine.speculator.drafters[-1].propose = lambda drafts: dict.fromkeys(
             drafts, DraftToken(cursed, 0)
         )
         if fault == "exception":
@@ -147,7 +147,7 @@ def test_the_mlp_speculator_follows_its_formula(tiny, tmp_path, settings):
         [5, 9, 300],
     )
     with LLM(tiny, speculative_model=write_mlp(tmp_path, config)) as llm:
-        model = internals(llm).speculator.drafter._model
+        model = internals(llm).speculator.drafters[-1]._model
         for stage in range(4):
             expected, logits = mlp_stage(config, mlp_tensors(config), stage, states, tokens)
             states, samples = model.stage(
@@ -164,7 +164,8 @@ def test_the_mlp_speculator_follows_its_formula(tiny, tmp_path, settings):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"num_speculative_tokens": 3}, "needs a model"),
+        ({"spec_method": "draft_model"}, "needs a model"),
+        ({"ngram_prompt_lookup_max": 3}, 'needs a draft model, or the method "ngram"'),
         ({"speculative_config": {"method": "ngarm"}}, "method: 'ngarm'"),
         (
             {"speculative_config": {"method": "ngram", "num_spec_tokens": 3}},

@@ -49,6 +49,7 @@ def run(llm, requests, **options):
 
 def alone(folder, requests, **settings):
     """Each request by itself, cold, in one chunk, on one thread: what all else must equal."""
+    settings = {"speculation": False, "weight_cache": "off"} | settings
     with LLM(folder, enable_prefix_caching=False, threads=1, **settings) as llm:
         return [answer(llm.generate(prompt, params)[0]) for prompt, params in requests]
 

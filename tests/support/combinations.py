@@ -28,7 +28,7 @@ from tests.support.checkpoints import (
     tiny_tensors,
     write_checkpoint,
 )
-from tests.support.drafters import eager_drafting, mlp_config, write_mlp
+from tests.support.drafters import eager_drafting, mlp_config, ready, tiny_models_count, write_mlp
 from tests.support.families import LATER_FAMILIES
 from tests.support.ggufs import WIDE, write_mixed_gguf
 from tests.support.packed import write_packed
@@ -43,6 +43,7 @@ WIDE_HYBRID = {"linear_value_head_dim": 32, "num_experts": 4}
 WIDE_HYBRID |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128)
 STEMS = [token_ids(stem, 150) for stem in range(2)]
 FIRED = ("aborts", "preemptions", "cache_hit_tokens", "accepted_tokens", "swapped_in_blocks")
+FIRED += ("disk_read_blocks",)
 INTEGERS = ("int4", "int8", "int16")
 SAMPLING = [
     *({"temperature": 0}, {"temperature": 0}, {"temperature": 0.6}, {"top_k": 5}, {"top_p": 0.7}),
@@ -105,6 +106,8 @@ class World:
         self._narrow = Fittings(root / "narrow", tiny_config())
         self._wide = Fittings(root / "wide", wide)
         solo = {"enable_prefix_caching": False, "threads": 1, "enable_lora": True}
+        solo |= {"speculation": False, "weight_cache": "off"}
+        self.kv_folder = root / "kv"  # all models share it
         self.solo = cache(lambda **numeric: stack.enter_context(LLM(**numeric, **solo)))
 
     def fittings(self, model):
@@ -123,9 +126,8 @@ class World:
             "quantization": draw.choice(self.quantizations(model)),
             "kv_cache_dtype": draw.choice(["auto", "fp8"]),
         }
-        drafter = draw.choice(
-            [None, "[ngram]", numeric["model"], draw.choice(self.models), self.fittings(model).mlp]
-        )
+        named = ["[ngram]", model, draw.choice(self.models), self.fittings(model).mlp]
+        drafter = draw.choice([None, None, None, *named])
         block_size = draw.choice([1, 7, 16, 16, 32])
         return numeric, {
             "speculative_model": drafter,
@@ -134,6 +136,7 @@ class World:
             "num_gpu_blocks_override": -(-draw.choice([LONGEST, LONGEST, 300, 2000]) // block_size),
             "max_model_len": LONGEST,
             "swap_space": draw.choice([0, 0.0001, 1]),
+            "kv_cache_dir": draw.choice([None, self.kv_folder]),
             "enable_prefix_caching": draw.random() < 0.85,
             "max_num_batched_tokens": draw.choice([5, 33, 64, 512]),
             "max_num_seqs": draw.randint(1, 9),
@@ -197,11 +200,15 @@ def check(world, seed, **extra):
     requests += draw.sample(requests, 2)
     with (
         eager_drafting() if draw.random() < 0.7 else nullcontext(),
+        tiny_models_count(),
         AsyncLLM(AsyncEngineArgs(**numeric, **settings | extra, enable_lora=True)) as engine,
     ):
+        ready(engine)
         if (caches := getattr(internals(engine).runner, "caches", None)) and draw.random() < 0.3:
             faults, restore = random.Random(seed), caches.restore
             caches.restore = lambda transfer: faults.random() < 0.8 and restore(transfer)
+        if settings["kv_cache_dir"]:  # after its reset, only the files can hit
+            asyncio.run(traffic(engine, requests[:2], draw))
         outputs = asyncio.run(traffic(engine, requests, draw))
         scheduler = internals(engine).scheduler
         scheduler.check_invariants()

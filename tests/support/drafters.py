@@ -10,9 +10,11 @@ from safetensors.numpy import save_file
 from scipy.special import erf
 
 from samebit import SamplingParams
+from samebit.loading import weight_cache
+from samebit.speculation import defaults
 from samebit.speculation.cost_model import StepCost
 from tests.support.answers import internals
-from tests.support.checkpoints import numbers
+from tests.support.checkpoints import numbers, tiny_shapes
 
 
 @contextmanager
@@ -20,6 +22,39 @@ def eager_drafting():
     """As if drafts were free. With tiny models they seldom pay, and would then go untested."""
     with mock.patch.object(StepCost, "pays", return_value=True):
         yield
+
+
+@contextmanager
+def tiny_models_count():
+    """As if tiny models were worth a 4-bit copy, and a place in the weight cache."""
+    with (
+        mock.patch.object(defaults, "MIN_COPIED_WEIGHTS", 0),
+        mock.patch.object(weight_cache, "MIN_BYTES", 0),
+    ):
+        yield
+
+
+def ready(handle):
+    """Waits for the last drafter's weights, and returns it."""
+    drafter = internals(handle).speculator.drafters[-1]
+    if hasattr(drafter, "rounding"):
+        drafter.rounding.thread.join()
+    assert drafter.is_ready
+    return drafter
+
+
+def mtp_tensors(config):
+    """A random MTP head for a Qwen3.5 config, whose layer 1 has full attention."""
+    hidden = config["hidden_size"]
+    shapes = {
+        name.replace("model.layers.1.", "mtp.layers.0."): shape
+        for name, shape in tiny_shapes(config).items()
+        if name.startswith("model.layers.1.")
+    }
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        shapes[f"mtp.{norm}.weight"] = (hidden,)
+    shapes["mtp.fc.weight"] = (hidden, 2 * hidden)
+    return {name: numbers(name, *shape) / 4 for name, shape in shapes.items()}
 
 
 def mlp_config(emb_dim, vocab_size, **settings):

@@ -28,7 +28,8 @@ def _main(kind, *folders):
         converter = conversion.get_model_class(architecture)
         converter.set_vocab = converter._set_vocab_gpt2
         converter.get_vocab_base_pre = lambda *_: "gpt-2"
-        converter.no_mtp = "Qwen3_5" in architecture  # transformers saves no such layers
+        has_head = "mtp_num_hidden_layers" in (folder / "config.json").read_text()
+        converter.no_mtp = "Qwen3_5" in architecture and not has_head  # transformers saves none
         converter(folder, gguf.LlamaFileType[kind], folder / "model.gguf", eager=True).write()
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 from samebit import SamplingParams
+from samebit.cache.disk import DiskTier
 from samebit.cache.keys import root_key
 from samebit.sampling import SamplerInput, SamplerInputBuilder, SamplerOutput
 from samebit.scheduler.block_tables import BlockTables
@@ -18,7 +19,16 @@ from samebit.scheduler.budget import SchedulerLimits
 from samebit.scheduler.caches import attention, recurrent
 from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.sequence import Finish, Sequence
-from samebit.step import CacheKind, ChunkResult, MemoryPlan, ModelInput, PerKind, StepResult
+from samebit.step import (
+    CacheKind,
+    Chunk,
+    ChunkResult,
+    MemoryPlan,
+    ModelInput,
+    PerKind,
+    StepResult,
+    Transfer,
+)
 
 TOKENS = 5  # so few that sequences often share what they generate
 STOP = 0
@@ -108,7 +118,14 @@ class Simulation:
             state_slots=rng.choice([0, 0, 0, 3, 7, 20]),
             swap_pages=PerKind(pages, pages, pages),
         )
-        self.tables = BlockTables(self.plan, caching=caching, message_end_ids=[STOP])
+        self.disk = {}  # by page or file name, and kind
+        files = DiskTier("", lambda name: any((name, kind) in self.disk for kind in CacheKind), 100)
+        self.tables = BlockTables(
+            self.plan,
+            caching=caching,
+            message_end_ids=[STOP],
+            disk=files if self.chance(0.4) else None,
+        )
         depth = rng.choice([3, 1e9])
         self.scheduler = Scheduler(
             SchedulerLimits(
@@ -119,7 +136,6 @@ class Simulation:
             self.tables,
         )
         self.drafting = rng.random() < 0.6
-        self.disk = {}
         self.longest = block_size * blocks
         self.stems = [[rng.randrange(TOKENS) for _ in range(self.longest)] for _ in range(2)]
         self.memory = {}
@@ -201,6 +217,9 @@ class Simulation:
         if self.random.random() < 0.01:
             self.seen["reset"] += 1
             self.tables.forget()
+            for kind, runs in self.tables.vacant().items():
+                for block in (block for run in runs for block in run):
+                    self.memory.update(dict.fromkeys(self.slots_of(Transfer(block, 0, kind))))
 
     def propose(self, room, rows):
         """Returns mostly correct drafts, and sometimes more than there is room for."""
@@ -211,7 +230,24 @@ class Simulation:
             drafts[sequence] = [
                 t if self.chance(0.8) else self.random.randrange(TOKENS) for t in proposed
             ]
+            if self.chance(0.5):
+                self.draft_in_place(sequence, self.random.randint(0, 3))
         return drafts
+
+    def draft_in_place(self, sequence, drafts):
+        """Leaves rubbish wherever a drafter that shares the cache may write."""
+        start = sequence.num_computed_tokens
+        end, is_decoding = start + 1 + drafts, sequence.num_tokens == start + 1
+        if is_decoding and drafts < self.plan.max_rows and self.tables.extend(sequence, end):
+            if self.tables.spills or sequence.restores:
+                return
+            chunk = Chunk(sequence.id, ModelInput(start, (0,) * (end - start)), (), ())
+            chunk = self.tables.lend(sequence, chunk)
+            kinds = [CacheKind.FULL, *([CacheKind.WINDOW] if self.plan.window else [])]
+            slots = [self.slot(chunk, p, kind) for kind in kinds for p in range(start, end)]
+            slots += [(CacheKind.STATE, slot, 0) for _, slot in chunk.states.writes]
+            self.memory.update(dict.fromkeys(slots))
+            self.seen["drafted in place"] += 1
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -265,18 +301,22 @@ class Simulation:
 
     def spill(self, transfer):
         """Saves a block. A failed write leaves stale contents, which must never be used."""
-        assert 0 <= transfer.page < self.plan.swap_pages[transfer.kind]
+        is_file = isinstance(transfer.page, str)
+        assert is_file or 0 <= transfer.page < self.plan.swap_pages[transfer.kind]
         if saved := self.chance(0.95):
             self.disk[transfer[1:]] = [self.memory.get(slot) for slot in self.slots_of(transfer)]
-        return saved
+        return saved or is_file  # a file is written later, so its failure is not reported
 
     def restore(self, chunk):
-        lost = tuple(transfer for transfer in chunk.restores if self.chance(0.05))
+        lost = tuple(t for t in chunk.restores if self.chance(0.05) or t[1:] not in self.disk)
         for transfer in chunk.restores:
             slots = self.slots_of(transfer)
-            if transfer in lost:
-                self.disk[transfer[1:]] = [None] * len(slots)
-            self.memory.update(zip(slots, self.disk[transfer[1:]], strict=True))
+            saved = [None] * len(slots) if transfer in lost else self.disk[transfer[1:]]
+            if transfer in lost and isinstance(transfer.page, int):
+                self.disk[transfer[1:]] = saved
+            elif transfer in lost and self.chance(0.5):
+                self.disk.pop(transfer[1:], None)  # a bad file is deleted, if it can be
+            self.memory.update(zip(slots, saved, strict=True))
             self.seen[f"{transfer.kind.name} restored"] += 1
         return ChunkResult(failed_restores=lost) if lost else None
 

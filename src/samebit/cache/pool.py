@@ -28,9 +28,10 @@ class BlockPool:
         capacity: int,
         on_evict: Callable[[int, BlockKey], None] | None = None,
         max_idle: float = math.inf,
+        on_publish: Callable[[int, BlockKey], None] | None = None,
     ) -> None:
         self.capacity = capacity
-        self._on_evict = on_evict
+        self._on_evict, self._on_publish = on_evict, on_publish
         self._max_idle = max_idle
         self._touched = 0
         self._empty: list[int] = []
@@ -102,11 +103,13 @@ class BlockPool:
         bits.
         """
         published = self._block_of.setdefault(key, block)
-        if published == block:
-            self._key_of[block] = key
-        else:
+        if published != block:
             self._hold(published)
             self.release([block])
+        elif block not in self._key_of:
+            self._key_of[block] = key
+            if self._on_publish:
+                self._on_publish(block, key)
         return published
 
     def publish_table(self, table: list[int], first: int, keys: Iterable[BlockKey]) -> None:

@@ -17,7 +17,7 @@ class SwapTier:
     def __init__(self, capacity: int, kind: CacheKind) -> None:
         self._kind = kind
         self.pages = BlockPool(capacity)
-        self._spills: dict[Transfer, BlockKey] = {}
+        self._spills: dict[Transfer, tuple[int, BlockKey]] = {}  # with their pages
 
     @property
     def spills(self) -> tuple[Transfer, ...]:
@@ -29,11 +29,11 @@ class SwapTier:
         if found := self.pages.lookup([key]):
             self.pages.release(self.pages.acquire(found, 0))  # now the most recently used
         elif self.pages.fits((), 1):
-            self._spills[Transfer(block, self.pages.acquire((), 1)[0], self._kind)] = key
+            (page,) = self.pages.acquire((), 1)
+            self._spills[Transfer(block, page, self._kind)] = (page, key)
 
     def commit_spills(self, failed: Collection[Transfer]) -> None:
         """Publishes the pages of `spills` that were written, and frees those that `failed`."""
-        for spill, key in self._spills.items():
-            page = spill.page if spill in failed else self.pages.publish(spill.page, key)
-            self.pages.release([page])
+        for spill, (page, key) in self._spills.items():
+            self.pages.release([page if spill in failed else self.pages.publish(page, key)])
         self._spills.clear()

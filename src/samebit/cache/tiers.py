@@ -1,7 +1,9 @@
-"""One kind of cache: a pool of blocks, with the swap space behind it."""
+"""One kind of cache: a pool of blocks, with the swap space and the disk tier behind it."""
 
 from collections.abc import Sequence
+from functools import partial
 
+from samebit.cache.disk import DiskTier
 from samebit.cache.keys import BlockKey
 from samebit.cache.pool import BlockPool
 from samebit.cache.swap import SwapTier
@@ -11,17 +13,22 @@ MIN_SNAPSHOTS = 64
 
 
 class TieredCache:
-    """Finds cached blocks in memory or in swap, and plans the copies that bring them back."""
+    """Finds cached blocks in any tier, and plans the copies that bring them back."""
 
-    def __init__(self, kind: CacheKind, blocks: int, swap_pages: int) -> None:
-        self.kind = kind
+    def __init__(
+        self, kind: CacheKind, blocks: int, swap_pages: int, disk: DiskTier | None
+    ) -> None:
+        self.kind, self._disk = kind, disk
         self.swap = SwapTier(swap_pages, kind)
         # States are large, so snapshots alone must not fill a pool that is sized for a full batch.
         max_idle = max(MIN_SNAPSHOTS, blocks // 3) if kind is CacheKind.STATE else blocks
-        self.pool = BlockPool(blocks, self.swap.plan_spill, max_idle)
+        write = partial(disk.plan_write, kind) if disk else None
+        self.pool = BlockPool(blocks, self.swap.plan_spill, max_idle, write)
 
     def has(self, key: BlockKey) -> bool:
-        return self.pool.find(key) is not None or self.swap.pages.find(key) is not None
+        if self.pool.find(key) is not None or self.swap.pages.find(key) is not None:
+            return True
+        return self._disk is not None and self._disk.has(self.kind, key)
 
     def fits(self, keys: Sequence[BlockKey], fresh: int) -> bool:
         """Returns whether `acquire` would succeed with these arguments."""
@@ -31,12 +38,12 @@ class TieredCache:
     def acquire(self, keys: Sequence[BlockKey], fresh: int) -> tuple[list[int], list[Transfer]]:
         """Holds a block for each of `keys`, which must be cached, and then `fresh` more.
 
-        Also returns the copies from swap that must succeed before those blocks are read.
+        Also returns the copies from lower tiers that must succeed before those blocks are read.
         """
         found = list(map(self.pool.find, keys))
         missing = [key for key, block in zip(keys, found, strict=True) if block is None]
         # The pages are held first, or the evictions that make room for them could take them.
-        pages = self.swap.pages.acquire(self.swap.pages.lookup(missing), 0)
+        pages = [*map(self._hold_page, missing)]
         present = [block for block in found if block is not None]
         if self.kind is not CacheKind.FULL:  # these pools are small, and most of it is never read
             self.pool.favor(present)
@@ -45,6 +52,24 @@ class TieredCache:
         unused = iter(new)
         return [*(next(unused) if block is None else block for block in found), *unused], restores
 
+    def release(self, restore: Transfer) -> None:
+        if isinstance(restore.page, int):
+            self.swap.pages.release([restore.page])
+
+    def withdraw(self, restore: Transfer) -> None:
+        """Stops finding the page or the file of a restore that failed."""
+        if isinstance(restore.page, int):
+            self.swap.pages.withdraw(restore.page)
+        elif self._disk:
+            self._disk.withdraw(restore.page)
+
     def forget(self) -> None:
+        """Empties the pool and the swap space. Other engines may rely on the disk tier."""
         self.pool.forget()
         self.swap.pages.forget()
+
+    def _hold_page(self, key: BlockKey) -> int | str:
+        if found := self.swap.pages.lookup([key]):
+            return self.swap.pages.acquire(found, 0)[0]
+        assert self._disk
+        return self._disk.name(self.kind, key)

@@ -5,8 +5,6 @@ import os
 import traceback
 from typing import Any
 
-from rich.console import Console
-
 from samebit.engine.args import EngineArgs
 
 
@@ -39,5 +37,7 @@ def silence_logs(args: EngineArgs) -> None:
 
     It is for the commands that process a file and show a progress bar.
     """
+    from rich.console import Console  # slow, and a server needs none of it
+
     args.disable_log_requests |= not args.enable_log_requests
     args.disable_log_stats |= Console(stderr=True).is_terminal

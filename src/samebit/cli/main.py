@@ -1,5 +1,6 @@
 """The entry point of the `samebit` command. A user's mistake gives one line on standard error."""
 
+import gc
 import io
 import logging
 import os
@@ -7,8 +8,9 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
+from types import ModuleType
 
-from samebit.cli import audit, bench, chat, diff, run_batch, serve, verify
 from samebit.cli.checks import check_flags
 from samebit.cli.logs import log_to_stderr
 from samebit.cli.parser import CommandParser, Parser, UsageError
@@ -16,28 +18,22 @@ from samebit.errors import SamebitError
 from samebit.policy import absent
 from samebit.version import __version__
 
-# Each module has `USAGE`, `add_arguments(parser)` and `run(flags)`, which returns the exit status
-# and whose docstring is the help. A module imports FastAPI and httpx only inside `run`, so that
-# the help and the other subcommands do not wait for them. It may have `READERS` for `check_flags`.
-COMMANDS = {
-    "serve": serve,
-    "chat": chat,
-    "run-batch": run_batch,
-    "bench": bench,
-    "audit": audit,
-    "verify": verify,
-    "diff": diff,
-}
-_VERDICT_COMMANDS = {
-    "audit",
-    "verify",
-    "diff",
-}  # their exit status 1 is a verdict, so an error is 2
+# Each has a module with `USAGE`, `add_arguments(parser)` and `run(flags)`, which returns the exit
+# status and whose docstring is the help. A module imports FastAPI and httpx only inside `run`, so
+# that the help does not wait for them. It may have `READERS` for `check_flags`.
+COMMANDS = ("serve", "chat", "run-batch", "bench", "audit", "verify", "diff", "cache")
+_VERDICT_COMMANDS = {"audit", "verify", "diff"}  # their status 1 is a verdict, so an error is 2
+
+
+def command_module(name: str) -> ModuleType:
+    return import_module(f"samebit.cli.{name.replace('-', '_')}")
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack users' characters
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.argv[1:2] == ["serve"]:
+        gc.disable()  # until it listens: start-up makes little garbage, and much to look through
     status = run(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
@@ -56,9 +52,10 @@ def run(arguments: Sequence[str]) -> int:
     try:
         if remedy := absent.COMMANDS.get("".join(arguments[:1])):
             raise UsageError(f"There is no command {arguments[0]}. {remedy}")
-        flags = build_parser().parse_args(arguments or ["--help"])
+        named = [name for name in arguments[:1] if name in COMMANDS]
+        flags = build_parser(*named).parse_args(arguments or ["--help"])
         log_to_stderr(logging.WARNING)
-        module = COMMANDS[flags.command]
+        module = command_module(flags.command)
         check_flags(flags.parser, flags, getattr(module, "READERS", ()))
         return int(module.run(flags))
     except KeyboardInterrupt:
@@ -78,7 +75,8 @@ def run(arguments: Sequence[str]) -> int:
     return failed
 
 
-def build_parser() -> Parser:
+def build_parser(*names: str) -> Parser:
+    """Returns a parser of these commands, or else of all."""
     parser = Parser(
         prog="samebit",
         description="Serve language models, with the same bits for a request whatever else is "
@@ -93,7 +91,8 @@ def build_parser() -> Parser:
         required=True,
         parser_class=CommandParser,
     )
-    for name, module in COMMANDS.items():
+    for name in names or COMMANDS:
+        module = command_module(name)
         summary, usage = module.run.__doc__, f"%(prog)s {module.USAGE}"
         command = subparsers.add_parser(name, help=summary, description=summary, usage=usage)
         module.add_arguments(command)

@@ -11,9 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rich_argparse import RichHelpFormatter
-
-from samebit.cli.config_file import read_config
 from samebit.engine.flags import json_or_text
 from samebit.errors import SamebitError, brief, did_you_mean
 from samebit.policy.screening import MAX_PROBLEMS
@@ -26,16 +23,22 @@ class UsageError(SamebitError):
     """The command line cannot be parsed. The exit status is 2."""
 
 
-class _HelpFormatter(RichHelpFormatter):
-    help_markup = text_markup = False  # help texts have literal brackets, as in [ngram]
-
-
 class Parser(argparse.ArgumentParser):
     """An `ArgumentParser` that raises `UsageError`."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        defaults: dict[str, Any] = {"allow_abbrev": False, "formatter_class": _HelpFormatter}
-        super().__init__(*args, **defaults | options)
+        options.setdefault("allow_abbrev", False)
+        super().__init__(*args, **options)
+
+    def format_help(self) -> str:
+        from rich_argparse import RichHelpFormatter  # slow, and only the help needs it
+
+        class Formatter(RichHelpFormatter):
+            help_markup = text_markup = False  # help texts have literal brackets, as in [ngram]
+
+        if self.formatter_class is argparse.HelpFormatter:
+            self.formatter_class = Formatter
+        return super().format_help()
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
@@ -89,6 +92,8 @@ class CommandParser(Parser):
         return namespace, rest
 
     def _add_config(self, path: Path, line: _Line, namespace: argparse.Namespace) -> None:
+        from samebit.cli.config_file import read_config  # YAML is slow to import
+
         overridden = {self.flags[flag].dest for flag in (*dict(line.values), *line.switches)}
         for name, (flag, value) in read_config(path, self.flags).items():
             if name in overridden:

@@ -62,6 +62,8 @@ def run(flags: Namespace) -> int:
     from samebit.commands.verify.chains import ChainCheck
     from samebit.commands.verify.run import Verification
 
+    flags.rehash_weights = True  # a verdict rests on the files themselves
+    flags.speculation = False  # the records are the drafts
     args, paths = engine_args(flags), [*map(input_path, flags.runs)]
     log_to_stderr(logging.INFO)
     silence_logs(args)

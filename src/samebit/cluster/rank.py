@@ -83,6 +83,9 @@ class Rank:
     def discard(self, blocks: Mapping[CacheKind, Sequence[range]]) -> None:
         self._runner.discard(blocks)
 
+    def close(self) -> None:
+        self._runner.close()
+
     def transfer(self, plan: StepPlan) -> FailedTransfers:
         return self._runner.transfer(plan)
 

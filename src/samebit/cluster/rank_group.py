@@ -1,7 +1,7 @@
 """Presents a model's tensor-parallel ranks to the engine as one worker and executor."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Protocol, Self
 from weakref import WeakValueDictionary
@@ -13,7 +13,7 @@ from samebit.cluster.settings import portable
 from samebit.engine.args import EngineArgs
 from samebit.engine.startup.build import BuiltEngine, build_engine
 from samebit.engine.startup.worker import LoadResult
-from samebit.errors import ConfigError
+from samebit.errors import ConfigError, SamebitError
 from samebit.loading.adapter_data import AdapterData
 from samebit.loading.model_config import ModelSettings
 from samebit.loading.sharding import ShardPlan
@@ -45,6 +45,7 @@ class RankGroup:
         self.keeps_hidden = False
         self.ranks = ranks
         self._installed: set[str] = set()
+        self._uses_disk, self._must_flush = bool(args.kv_cache_dir), False
         infos: list[RankInfo] = ranks.call("open", __version__, portable(args), settings)
         for other in {rank.arithmetic for rank in infos} - {arithmetic}:
             raise ConfigError(
@@ -69,12 +70,14 @@ class RankGroup:
         """Runs a step. A lost swap page or a non-finite value on one rank counts for all."""
         self._send_adapters(plan)
         failed_transfers = FailedTransfers()
-        if plan.spills or any(chunk.restores for chunk in plan.chunks):
+        self._must_flush = False  # until this step has ended well
+        if plan.spills or plan.used_files or any(chunk.restores for chunk in plan.chunks):
             each = zip(*self.ranks.call("transfer", plan), strict=True)
             failed_transfers = FailedTransfers(*(frozenset().union(*lost) for lost in each))
         results: list[StepResult] = self.ranks.call(
             "compute", plan, failed_transfers, self.keeps_hidden
         )
+        self._must_flush = self._uses_disk
         chunks = zip(*(result.chunks for result in results), strict=True)
         return results[0]._replace(chunks=tuple(min(same, key=_worst_first) for same in chunks))
 
@@ -85,6 +88,10 @@ class RankGroup:
         self.ranks.check_health()
 
     def close(self) -> None:
+        if self._must_flush:
+            with suppress(SamebitError):
+                self.ranks.check_health()
+                self.ranks.call("close")
         self.ranks.close()
 
     def _send_adapters(self, plan: StepPlan) -> None:

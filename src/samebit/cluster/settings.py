@@ -22,6 +22,7 @@ def portable(args: EngineArgs) -> EngineArgs:
         model=_absolute(args.model),
         tokenizer=_absolute(args.tokenizer),
         chat_template=_absolute(args.chat_template),
+        kv_cache_dir=args.kv_cache_dir and os.path.abspath(os.path.expanduser(args.kv_cache_dir)),
         speculative_model=_absolute(args.speculative_model),
         speculative_config=config and config | {"model": _absolute(config.get("model"))},
     )

@@ -45,6 +45,7 @@ _NUMBER = pydantic.BeforeValidator(_python_number)
 _SHARE = Rule("above 0 and at most 1", pydantic.Field(gt=0, le=1), _NUMBER)
 _GIB = Rule("a number of GiB", pydantic.Field(ge=0, le=2**20), _NUMBER)
 _QUANTIZATION = _one_of("fp8", "int4", "int8", "int16", "gguf", *STORED_KINDS)
+_FOLDER = Rule("a folder", holds=lambda text: text != "" and text.isprintable())
 _DATE = Rule(DATES, holds=lambda text: date_formatter(text) is not None)
 _KV_CACHE_DTYPE = Rule(
     "one of auto, float16, fp8, fp8_e4m3",
@@ -85,6 +86,13 @@ class EngineArgs:
     download_dir: _Text = _setting(None, "The cache for downloads. Default: Hugging Face's own.")
     hf_token: str | bool | None = _setting(
         None, "A token for the Hub. Default: HF_TOKEN, or the saved login.", is_secret=True
+    )
+    weight_cache: Annotated[str, _one_of("auto", "copy", "off")] = _setting(
+        "auto", "auto maps packed weights from a cache on disk, copy reads them, off has no cache."
+    )
+    weight_cache_gib: Annotated[float, _GIB] = _setting(64.0, "That cache's limit, in GiB.")
+    rehash_weights: _Switch = _setting(
+        False, "Read and hash the model's files, even if the weight cache has them."
     )
     hf_overrides: _Object = _setting(
         None, "A JSON object whose keys replace those of config.json. A null unsets its key."
@@ -172,7 +180,12 @@ class EngineArgs:
     swap_space: Annotated[float, _GIB] = _setting(
         0.0, "GiB for blocks that the prefix cache evicts: a file, or pinned memory for a GPU."
     )
+    kv_cache_dir: Annotated[str | None, _FOLDER] = _setting(
+        None, "A folder that keeps the prefix cache across restarts. It holds users' data."
+    )
+    kv_cache_dir_gib: Annotated[float, _GIB] = _setting(32.0, "That folder's limit, in GiB.")
 
+    speculation: _Switch = _setting(True, "Draft tokens, to generate several in a step.")
     speculative_config: _Object = _setting(
         None, "A JSON object with method, model, num_speculative_tokens and so on."
     )
@@ -330,6 +343,8 @@ def notes_on_inert_settings(args: EngineArgs) -> list[str]:
         notes.append(
             "--swap-space changes nothing: swap is a tier of the prefix cache, which is off."
         )
+    if args.kv_cache_dir and not args.enable_prefix_caching:
+        notes.append("--kv-cache-dir changes nothing: the prefix cache is off.")
     if args.distributed_executor_backend and args.tensor_parallel_size == 1:
         notes.append("--distributed-executor-backend changes nothing: there is one rank.")
     if args.max_lora_rank and not args.enable_lora:

@@ -113,7 +113,7 @@ class Engine:
         self.fair_queue = FairQueue(scheduler, self._create_sequence, pools=bool(model.pooling))
         self.runner = runner
         self.speculator = speculator
-        runner.keeps_hidden = bool(speculator and speculator.drafter.wants_hidden)
+        runner.keeps_hidden = bool(speculator and speculator.wants_hidden)
         self._model = model
         self._grammars = model.grammars.workers
         self._sequence_ids = itertools.count()
@@ -141,6 +141,7 @@ class Engine:
         if self.speculator:
             self.speculator.learn(plan, result, progress)
             self.speculator.retain(self.scheduler.running)
+        self._save_blocks()
         deltas = [self._delta(step) for step in self._resolve_finishes(progress)]
         for delta in deltas:
             if delta.error:
@@ -176,13 +177,14 @@ class Engine:
                 self.fair_queue.discard((request, number))
                 deltas.append(Delta(request, number, finish=finish))
         self._live.pop(request, None)
+        self._save_blocks()
         return deltas
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.tables.forget()
         self.runner.discard(self.scheduler.tables.vacant())
         if self.speculator:
-            self.speculator.drafter.reset_prefix_cache()
+            self.speculator.reset_prefix_cache()
 
     def is_live(self, request: Request) -> bool:
         return request in self._live
@@ -197,7 +199,14 @@ class Engine:
 
     def close(self) -> None:
         self._model.grammars.close()
+        if self.speculator:
+            self.speculator.close()
         self.runner.close()
+
+    def _save_blocks(self) -> None:
+        """Hands newly published blocks to the disk tier now, since no step may follow."""
+        if (plan := self.scheduler.transfers()).spills or plan.used_files:
+            self.scheduler.commit(plan, self.runner.execute(plan))
 
     def _create_sequence(self, choice: tuple[Request, int]) -> Sequence:
         request, number = choice

@@ -56,6 +56,8 @@ class OpenFile(FileWatch):
         super().__init__([path])
         self.path = path
         self.descriptor = os.open(path, os.O_RDONLY)
+        # Differs for any other file, and for this one after any write.
+        self.version = self._stamps[path]
         self.close = weakref.finalize(self, os.close, self.descriptor)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -44,7 +44,7 @@ Alpha = Annotated[float, Field(strict=True, ge=-1e9, le=1e9)]
 class LoraConfig(BaseModel):
     """The supported options of PEFT's `adapter_config.json`. Others are refused unless off."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     peft_type: Literal["LORA"] = "LORA"
     r: Rank = 8

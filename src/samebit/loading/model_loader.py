@@ -1,15 +1,16 @@
 """Builds a model from its config and its checkpoint."""
 
-from typing import get_args
+from collections.abc import Mapping
+from typing import NamedTuple, get_args
 
 from samebit.backends.base import Backend
 from samebit.errors import ConfigError
-from samebit.loading.checkpoint import read_checkpoint
+from samebit.loading.checkpoint import StoredTensor, read_checkpoint
 from samebit.loading.formats.base import WEIGHT_TYPES
 from samebit.loading.formats.online_quantization import OnlineQuantization
 from samebit.loading.gguf.source import GgufSource
 from samebit.loading.model_config import ModelSettings
-from samebit.loading.names import text_tensors
+from samebit.loading.names import DRAFT_HEAD, text_tensors
 from samebit.loading.pooling_tensors import module_tensors, pooling_tensors
 from samebit.loading.quantization import check_kind
 from samebit.loading.sharding import ShardPlan
@@ -25,17 +26,22 @@ _ONLINE: dict[str | None, OnlineQuantization] = {
 }
 
 
+class OpenModel(NamedTuple):
+    """A model whose weights are empty until `weights.read` has run."""
+
+    model: Model
+    weights: WeightLoader
+    draft_tensors: Mapping[str, StoredTensor]  # of its multi-token head, which no answer depends on
+
+
 def open_model(
     source: Source,
     settings: ModelSettings,
     backend: Backend,
     quantization: str | None = None,
     shard_plan: ShardPlan | None = None,
-) -> tuple[Model, WeightLoader]:
-    """Builds the model, and checks the tensors' names and shapes.
-
-    The weights are empty until the returned loader's `read` has run.
-    """
+) -> OpenModel:
+    """Builds the model, and checks the tensors' names and shapes."""
     config, layout, pooling = settings.config, settings.layout, settings.pooling
     check_kind(quantization, layout, has_mxfp4=settings.config.model_type == "gpt_oss")
     if isinstance(source, GgufSource):
@@ -48,6 +54,7 @@ def open_model(
         stored = read_checkpoint(source.folder).values()
         tensors = text_tensors(stored, is_wrapped=settings.config.wrapper is not None)
         tensors |= module_tensors(source, pooling) if pooling else {}
+    drafting = {name: tensors.pop(name) for name in [*tensors] if name.startswith(DRAFT_HEAD)}
     if pooling:
         tensors = pooling_tensors(tensors, config, pooling)
     weights = WeightLoader(
@@ -67,7 +74,7 @@ def open_model(
         else FAMILIES[config.model_type](config, weights)
     )
     weights.refuse_unused_tensors()
-    return model, weights
+    return OpenModel(model, weights, drafting)
 
 
 def _pooling_model(config: ModelConfig, pooling: Pooling, weights: WeightLoader) -> Model:

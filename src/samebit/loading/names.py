@@ -14,6 +14,7 @@ _RENAMES = tuple(
     (re.compile(pattern), replacement)
     for pattern, replacement in {
         r"\b(model\.language_model|language_model\.model)\.": "model.",
+        r"^(base_model\.model\.)?(model\.)?mtp\.": "mtp.",
         r"^language_model\.lm_head\.": "lm_head.",
         r"\.block_sparse_moe\.": ".mlp.",
         r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
@@ -25,10 +26,11 @@ _RENAMES = tuple(
         r"(?<=\d)\.w3\.": ".up_proj.",
     }.items()
 )
-# Encoders of images and sound, and heads that only draft tokens.
+DRAFT_HEAD = "mtp."  # the prefix of a head that only drafts tokens
+# Encoders of images and sound.
 _NOT_TEXT = re.compile(
     r"(base_model\.model\.)?(model\.)?"
-    r"(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector|mtp)\."
+    r"(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
 )
 
 

@@ -23,7 +23,7 @@ _MODES: dict[str, PoolingMode] = {"CLS": "cls", "LAST": "last", "MEAN": "mean", 
 class PoolerConfig(BaseModel):
     """vLLM's `--pooler-config`, which overrides what the checkpoint declares."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     pooling_type: Literal["CLS", "LAST", "MEAN", "MAX"] | None = Field(
         None, validation_alias=AliasChoices("pooling_type", "seq_pooling_type")

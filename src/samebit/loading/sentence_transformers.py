@@ -22,7 +22,7 @@ _Folder = Annotated[str, Field(pattern=r"^(\w[\w.-]*)?$")]
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", defer_build=True)
 
 
 class _Module(BaseModel):

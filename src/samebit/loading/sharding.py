@@ -95,39 +95,39 @@ class ShardPlan:
     def __init__(self, config: ModelConfig, rank: int, ranks: int) -> None:
         if ranks > (limit := config.max_ranks):
             raise ConfigError(f"--tensor-parallel-size is {ranks}, and this model allows {limit}.")
-        self._rank, self._ranks = rank, ranks
+        self.rank, self.ranks = rank, ranks
 
     def split(self, outputs: int, heads: Heads | None = None) -> Split:
-        if heads is None and outputs < self._ranks:
-            return Split((range(outputs),) * self._ranks, self._rank)
+        if heads is None and outputs < self.ranks:
+            return Split((range(outputs),) * self.ranks, self.rank)
         if heads is None:
-            unit = _PANEL if outputs >= _PANEL * self._ranks else 1
-            return Split(split_evenly(range(outputs), self._ranks, unit), self._rank)
+            unit = _PANEL if outputs >= _PANEL * self.ranks else 1
+            return Split(split_evenly(range(outputs), self.ranks, unit), self.rank)
         size, parts = heads.spec.head_dim, self._heads(heads)
-        return Split(tuple(range(p.start * size, p.stop * size) for p in parts), self._rank)
+        return Split(tuple(range(p.start * size, p.stop * size) for p in parts), self.rank)
 
     def value_heads(self, spec: RecurrentSpec) -> Split:
-        return Split(split_evenly(range(spec.value_heads), self._ranks), self._rank)
+        return Split(split_evenly(range(spec.value_heads), self.ranks), self.rank)
 
     def local_spec(self, spec: CacheSpec) -> CacheSpec:
         """The part of a layer's heads that this rank computes."""
         if not isinstance(spec, AttentionSpec):
             return spec._replace(value_heads=len(self.value_heads(spec).own))
         return spec._replace(
-            num_heads=len(self._heads(Heads("query", spec))[self._rank]),
-            num_kv_heads=len(self._heads(Heads("kv", spec))[self._rank]),
+            num_heads=len(self._heads(Heads("query", spec))[self.rank]),
+            num_kv_heads=len(self._heads(Heads("kv", spec))[self.rank]),
         )
 
     def _heads(self, heads: Heads) -> tuple[range, ...]:
         """Returns each rank's range of query heads or of KV heads."""
         num_heads, num_kv_heads = heads.spec.num_heads, heads.spec.num_kv_heads
         group = num_heads // num_kv_heads
-        if self._ranks <= num_kv_heads:
-            parts = split_evenly(range(num_heads), self._ranks, group)
+        if self.ranks <= num_kv_heads:
+            parts = split_evenly(range(num_heads), self.ranks, group)
         else:
             parts = tuple(
                 part
-                for head, ranks in enumerate(split_evenly(range(self._ranks), num_kv_heads))
+                for head, ranks in enumerate(split_evenly(range(self.ranks), num_kv_heads))
                 for part in split_evenly(range(head * group, (head + 1) * group), len(ranks))
             )
         if heads.kind == "query":

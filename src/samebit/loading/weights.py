@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from samebit.backends.base import Floats, Linear, Matrix, MatrixMaker
 from samebit.errors import ModelError, brief
+from samebit.loading import weight_cache
 from samebit.loading.checkpoint import StoredTensor, widen
 from samebit.loading.digests import Digests, SlabDigests
 from samebit.loading.experts import unstack_experts
@@ -26,6 +27,7 @@ from samebit.loading.formats.stored import block_matrix, float_matrix
 from samebit.loading.ggml_types import GGML_TYPES
 from samebit.loading.quantization import UNUSED_SCALES, Layout
 from samebit.loading.sharding import ShardPlan
+from samebit.loading.weight_cache import CachedMatrices, WeightCache
 from samebit.models.base import Heads
 from samebit.models.config import ExpertShape
 
@@ -68,6 +70,7 @@ class WeightLoader:
         self._skipped: list[str] = []
         self._unadapted: list[tuple[Matrix, float]] = []  # with the share of tokens that use it
         self._files = {tensor.file for tensor in tensors.values()}
+        self.cached: CachedMatrices | None = None
 
     def matrix(self, name: str, outputs: int, inputs: int, *, is_head: bool = False) -> Matrix:
         if is_head and (quantization := HEAD_QUANTIZATIONS.get(self._quantize)):
@@ -178,21 +181,40 @@ class WeightLoader:
             reason = f"activations {activations}, and the KV cache is scaled token by token"
             logger.info("Skipping %s: %s.", listed(scales), reason)
 
-    def read(self, threads: int) -> Digests:
-        """Reads all requested tensors, closes the files, and returns the digests.
+    def use_cache(self, cache: WeightCache, title: str, settings: object, threads: int) -> None:
+        """Lets `read` take the matrices from the weight cache, or else store them there.
+
+        Call it once the model is built. `settings` has all else that decides their contents.
+        """
+        if self.size_bytes >= weight_cache.MIN_BYTES:
+            files = {str(file.path.resolve()): file.version for file in self._files}
+            identity = [sorted(files), settings, list(self._plan.readers)]
+            self.cached = CachedMatrices(cache, title, identity, files)
+            self.cached.begin(min(threads, MAX_READERS))
+
+    def read(self, threads: int, *, closes_files: bool = True) -> Digests:
+        """Reads all requested tensors, and returns the digests.
 
         Raises `ModelError` if a file changed meanwhile.
         """
-        names = list(self._plan.readers)
+        readers = self._plan.readers
+        matrices = {name: own.matrix for name, own in readers.items() if own.matrix}
         with ExitStack() as stack:
-            for file in self._files:
+            for file in self._files if closes_files else ():
                 stack.enter_context(file)
+            if stored := self.cached and self.cached.load(matrices):
+                for name, reader in readers.items():
+                    if reader.size_bytes and name not in matrices:  # a vector
+                        stored[name] = list(reader.read().items())
+                return {name: dict(slabs) for name, slabs in stored.items()}
             executor = ThreadPoolExecutor(min(threads, MAX_READERS))
             stack.callback(executor.shutdown, cancel_futures=True)
-            digests = dict(zip(names, executor.map(self._read_one, names), strict=True))
+            digests = dict(zip(readers, executor.map(self._read_one, readers), strict=True))
         for name, original in self._copies.items():
             if digests.pop(name) != digests[original]:
                 raise ModelError(f"The config ties them, but {name} differs from {original}.")
+        if self.cached:
+            self.cached.store(matrices, {name: [*own.items()] for name, own in digests.items()})
         return digests
 
     def _read_one(self, name: str) -> SlabDigests:

@@ -41,7 +41,7 @@ class ModelConfig(BaseModel):
     released name or default must never change.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     architecture: ClassVar[str]
     model_type: ClassVar[str]

@@ -12,14 +12,15 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
 from samebit.backends.base import Backend, Floats, Forward, Linear, Matrix
 from samebit.models.base import Weights
+from samebit.models.layers.draft_rows import as_prompt_embeds, rms_normalized, run_alone
 from samebit.sampling import SamplerOutput
-from samebit.step import Chunk, EmbeddingSpan, LogitsRequest, ModelInput
+from samebit.step import LogitsRequest, ModelInput
 
 
 class MlpSpeculatorConfig(BaseModel):
     """The `config.json` of an MLP speculator."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     vocab_size: PositiveInt
     emb_dim: PositiveInt
@@ -67,12 +68,12 @@ class MlpSpeculator:
         """Runs one stage on [rows, width] states and a token each. Returns states and samples."""
         stage, rows = self._stages[index], range(len(states))
         if index == 0 and self.config.scale_input:
-            states = _rms(states) / np.float32(math.sqrt(2))
-        _run(stage.emb, ModelInput(0, tuple(token_ids)))
-        _run(stage.proj, _as_prompt_embeds(states))
+            states = rms_normalized(states) / np.float32(math.sqrt(2))
+        run_alone(stage.emb, ModelInput(0, tuple(token_ids)))
+        run_alone(stage.proj, as_prompt_embeds(states))
         mixed = stage.proj.output(rows) + np.float32(self._emb_weight) * stage.emb.output(rows)
-        states = _gelu(stage.ln_weight * _rms(mixed) + stage.ln_bias)
-        _run(self._states, _as_prompt_embeds(states))
+        states = _gelu(stage.ln_weight * rms_normalized(mixed) + stage.ln_bias)
+        run_alone(self._states, as_prompt_embeds(states))
         return states, self._states.sample(stage.head, requests)
 
     def _load_stage(self, weights: Weights, index: int, inner: int) -> _Stage:
@@ -112,18 +113,6 @@ class MlpSpeculator:
             lambda ops: ops.linear(ops.embed(table), layer)[0] if layer else ops.embed(table),
             self._max_rows,
         )
-
-
-def _as_prompt_embeds(rows: Floats) -> ModelInput:
-    return ModelInput(0, (0,) * len(rows), (EmbeddingSpan(0, len(rows), rows.tobytes()),))
-
-
-def _run(forward: Forward, given: ModelInput) -> None:
-    forward.run([Chunk(0, given, (0,), ())], block_size=given.end, adapters={})
-
-
-def _rms(x: Floats) -> Floats:
-    return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-6), np.float32)
 
 
 def _gelu(x: Floats) -> Floats:

@@ -172,9 +172,16 @@ class Qwen35(Decoder[Qwen35Config]):
     def make_layer(
         self, config: Qwen35Config, weights: Weights, name: str, index: int
     ) -> DecoderLayer:
+        return self._layer(weights, name, is_recurrent=config.is_recurrent(index))
+
+    def draft_layer(self, weights: Weights, name: str) -> DecoderLayer:
+        return self._layer(weights, name, is_recurrent=False)
+
+    def _layer(self, weights: Weights, name: str, *, is_recurrent: bool) -> DecoderLayer:
         mixer: Mixer
         mlp: FeedForward
-        if config.is_recurrent(index):
+        config = self.config
+        if is_recurrent:
             mixer = GatedDeltaNet(
                 *(weights, f"{name}.linear_attn", config.recurrent_spec),
                 *(config.hidden_size, config.rms_norm_eps),

@@ -26,7 +26,7 @@ _Divisors = tuple[Annotated[float, Field(ge=2**-10)], ...]
 
 
 class _Rope(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     rope_theta: float = Field(10000.0, gt=1)
     partial_rotary_factor: float = Field(1.0, gt=0, le=1)

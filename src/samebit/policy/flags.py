@@ -54,7 +54,7 @@ ENGINE: Decisions = {
     ),
     **ignored("A model's sliding window always applies.", "disable_sliding_window!"),
     **ignored(
-        "KV blocks stay in this server. --swap-space adds a second tier of cache.",
+        "--swap-space and --kv-cache-dir add tiers to the prefix cache.",
         """kv_offloading_size kv_offloading_backend kv_transfer_config kv_events_config
         max_num_inflight_kv_loads max_async_kv_loads_per_step""",
     ),
@@ -240,9 +240,9 @@ SPECULATIVE_CONFIG: Decisions = ignored(
     disable_by_batch_size disable_padded_drafter_batch disable_logprobs disable_mqa_scorer
     acceptance_method speculative_token_tree""",
 )
-# Methods of drafting that samebit lacks, besides those whose names end with mtp. It runs without.
+# Methods of drafting that samebit lacks. It drafts in its default way instead.
 OTHER_DRAFTERS = (
-    *("eagle", "eagle3", "medusa", "suffix", "ngram_gpu", "dflash", "dfly", "dspark"),
+    *("eagle", "eagle3", "medusa", "ngram_gpu", "dflash", "dfly", "dspark"),
     *("single_forward", "double_forward"),
 )
 

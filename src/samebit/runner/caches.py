@@ -3,8 +3,12 @@
 from collections.abc import Mapping, Sequence
 from itertools import product
 
+import numpy as np
+
 from samebit.backends.base import AttentionSpec, Backend, CacheLayer, CacheSpec, KVFormat
-from samebit.runner.swap import BlockSwapper, SwappedLayer
+from samebit.disk.places import kv_folder
+from samebit.runner.disk import BlockFiles
+from samebit.runner.swap import BlockCodec, BlockSwapper
 from samebit.step import CacheKind, MemoryPlan, PerKind, Transfer
 
 
@@ -26,11 +30,13 @@ def cache_bytes(
 
 
 class LayerCaches:
-    """A model's KV caches and recurrent states, with their swap space."""
+    """A model's KV caches and recurrent states, with their swap space and disk tier."""
 
-    def __init__(self, specs: Sequence[CacheSpec], backend: Backend, plan: MemoryPlan) -> None:
+    def __init__(
+        self, specs: Sequence[CacheSpec], backend: Backend, plan: MemoryPlan, rank: int = 0
+    ) -> None:
         self.layers: list[CacheLayer] = []
-        self._by_kind: dict[CacheKind, list[SwappedLayer]] = {kind: [] for kind in CacheKind}
+        self._codecs = {kind: BlockCodec() for kind in CacheKind}
         for spec in specs:
             kind = _kind(spec, frees_windows=plan.window is not None)
             blocks, slots = plan.capacities[kind], plan.block_size
@@ -40,23 +46,35 @@ class LayerCaches:
                 layer, slots = backend.state_layer(spec, blocks), 1
             size = _block_bytes(spec, backend, plan.kv_format, plan.block_size)
             self.layers.append(layer)
-            self._by_kind[kind].append(SwappedLayer(layer, slots, size))
+            self._codecs[kind].add(layer, slots, size)
         self.swappers = {
-            kind: BlockSwapper(layers, backend.page_store(sum(own.block_bytes for own in layers)))
-            for kind, layers in self._by_kind.items()
-            if layers and plan.swap_pages[kind]
+            kind: BlockSwapper(codec, backend.page_store(codec.size_bytes))
+            for kind, codec in self._codecs.items()
+            if codec.layers and plan.swap_pages[kind]
         }
+        self.files = BlockFiles(kv_folder(*plan.disk), rank) if plan.disk else None
 
     def spill(self, transfer: Transfer) -> bool:
         """Returns whether it succeeded. A kind without layers has nothing to copy."""
-        return not self._by_kind[transfer.kind] or self.swappers[transfer.kind].spill(transfer)
+        (block, page, kind), codec = transfer, self._codecs[transfer.kind]
+        if isinstance(page, int):
+            return not codec.layers or self.swappers[kind].spill(block, page)
+        assert self.files
+        self.files.write(page, codec.save(block, np.empty(codec.size_bytes, np.uint8)))
+        return True
 
     def restore(self, transfer: Transfer) -> bool:
-        return not self._by_kind[transfer.kind] or self.swappers[transfer.kind].restore(transfer)
+        (block, page, kind), codec = transfer, self._codecs[transfer.kind]
+        if isinstance(page, int):
+            return not codec.layers or self.swappers[kind].restore(block, page)
+        assert self.files
+        if (data := self.files.read(page, codec.size_bytes)) is not None:
+            codec.restore(block, data)
+        return data is not None
 
     def discard(self, blocks: Mapping[CacheKind, Sequence[range]]) -> None:
         for kind, runs in blocks.items():
-            for (layer, slots, _), run in product(self._by_kind[kind], runs):
+            for (layer, slots, _), run in product(self._codecs[kind].layers, runs):
                 layer.discard(run.start * slots, run.stop * slots)
         for swapper in self.swappers.values():
             swapper.clear()

@@ -10,7 +10,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from samebit.backends.base import Adapter, Backend, CacheSpec, Forward, Ops, Tensor
+from samebit.backends.base import Adapter, Backend, Forward, Ops, Tensor
+from samebit.loading.weight_cache import CachedMatrices
 from samebit.models.base import Model
 from samebit.runner.caches import LayerCaches
 from samebit.step import (
@@ -32,7 +33,7 @@ NOT_FINITE = "The model produced a NaN or an infinity for this request."
 
 
 class FailedTransfers(NamedTuple):
-    """The swap transfers of one step that failed."""
+    """The transfers of one step that failed."""
 
     spills: frozenset[Transfer] = frozenset()
     restores: frozenset[Transfer] = frozenset()
@@ -64,12 +65,14 @@ class Runner:
         backend: Backend,
         memory_plan: MemoryPlan,
         *,
-        cache_specs: Sequence[CacheSpec] = (),
+        caches: LayerCaches | None = None,
         compiler: Compiler | None = None,
+        cached_weights: CachedMatrices | None = None,
     ) -> None:
-        """A tensor-parallel rank gives its own `cache_specs` and `compiler`."""
+        """A tensor-parallel rank gives its own `caches` and `compiler`."""
         self.memory_plan = memory_plan
-        self.caches = LayerCaches(cache_specs or model.cache_specs, backend, memory_plan)
+        self.caches = caches or LayerCaches(model.cache_specs, backend, memory_plan)
+        self._cached_weights = cached_weights
         # LoRA adapters by digest. Each stays for as long as a request or a served name refers to
         # it.
         self.adapters: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
@@ -83,12 +86,15 @@ class Runner:
         return self.compute(plan, self.transfer(plan))
 
     def transfer(self, plan: StepPlan) -> FailedTransfers:
-        """Copies the plan's blocks to and from swap. Returns the copies that failed."""
+        """Copies the plan's blocks to and from lower tiers. Returns the copies that failed."""
         restores = (t for chunk in plan.chunks for t in chunk.restores)
-        return FailedTransfers(
+        failed = FailedTransfers(
             frozenset(t for t in plan.spills if not self.caches.spill(t)),
             frozenset(t for t in restores if not self.caches.restore(t)),
         )
+        if plan.used_files and self.caches.files:
+            self.caches.files.touch(plan.used_files)
+        return failed
 
     def compute(
         self, plan: StepPlan, failed_transfers: FailedTransfers, *, isolate_failures: bool = True
@@ -110,6 +116,8 @@ class Runner:
         )
         for chunk, result in zip(ready, run(ready) if ready else (), strict=True):
             results[chunk.sequence_id] = result
+        if self._cached_weights:
+            self._cached_weights.check_unchanged()
         in_order = tuple(results[chunk.sequence_id] for chunk in plan.chunks)
         unsaved = tuple(t for t in plan.spills if t in failed_transfers.spills)
         return StepResult(in_order, unsaved, time.perf_counter() - started)
@@ -121,7 +129,11 @@ class Runner:
         """Does nothing: a local runner cannot fail between steps."""
 
     def close(self) -> None:
-        """Does nothing: a local runner holds only memory."""
+        """Lets the caches on disk finish writing."""
+        if self.caches.files:
+            self.caches.files.flush()
+        if self._cached_weights:
+            self._cached_weights.close()
 
     def _isolate_failures(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         try:

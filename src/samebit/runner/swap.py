@@ -2,25 +2,35 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate
-from typing import NamedTuple
-
-import numpy as np
 
 from samebit.backends.base import CacheLayer, PageStore
-from samebit.step import Transfer
+from samebit.disk.entry import Bytes
 
 logger = logging.getLogger(__name__)
 
 
-class SwappedLayer(NamedTuple):
-    """A layer's cache, with the slots and the bytes of one block of it."""
+class BlockCodec:
+    """Converts a block of one kind, over all its layers, to bytes that are the same on any CPU."""
 
-    layer: CacheLayer
-    block_slots: int
-    block_bytes: int
+    def __init__(self) -> None:
+        self.layers: list[tuple[CacheLayer, int, slice]] = []  # with a block's slots and its bytes
+        self.size_bytes = 0
+
+    def add(self, layer: CacheLayer, block_slots: int, block_bytes: int) -> None:
+        self.layers.append(
+            (layer, block_slots, slice(self.size_bytes, self.size_bytes + block_bytes))
+        )
+        self.size_bytes += block_bytes
+
+    def save(self, block: int, page: Bytes) -> Bytes:
+        for layer, slots, part in self.layers:
+            layer.save(block * slots, page[part])
+        return page
+
+    def restore(self, block: int, page: Bytes) -> None:
+        for layer, slots, part in self.layers:
+            layer.restore(block * slots, page[part])
 
 
 class BlockSwapper:
@@ -29,35 +39,30 @@ class BlockSwapper:
     A transfer that fails returns False, and the block is then recomputed.
     """
 
-    def __init__(self, layers: Sequence[SwappedLayer], store: PageStore) -> None:
-        self.store = store
-        self._layers = layers
-        self._edges = list(accumulate(layer.block_bytes for layer in layers[:-1]))
+    def __init__(self, codec: BlockCodec, store: PageStore) -> None:
+        self.store, self._codec = store, codec
         # Kept in memory, where a disk fault cannot alter them.
         self._checksums: dict[int, bytes] = {}
         self._reported: set[str] = set()
 
-    def spill(self, transfer: Transfer) -> bool:
-        self._checksums.pop(transfer.page, None)
+    def spill(self, block: int, page: int) -> bool:
+        self._checksums.pop(page, None)
         try:
-            page = self.store.buffer(transfer.page)
-            for own, part in zip(self._layers, np.split(page, self._edges), strict=True):
-                own.layer.save(transfer.block * own.block_slots, part)
-            self.store.keep(transfer.page)
+            data = self._codec.save(block, self.store.buffer(page))
+            self.store.keep(page)
         except OSError as error:
             return self._failed(f"writing failed: {error.strerror}")
-        self._checksums[transfer.page] = hashlib.sha256(page.data).digest()
+        self._checksums[page] = hashlib.sha256(data.data).digest()
         return True
 
-    def restore(self, transfer: Transfer) -> bool:
+    def restore(self, block: int, page: int) -> bool:
         try:
-            page = self.store.read(transfer.page)
+            data = self.store.read(page)
         except OSError as error:
             return self._failed(f"reading failed: {error.strerror}")
-        if hashlib.sha256(page.data).digest() != self._checksums.get(transfer.page):
+        if hashlib.sha256(data.data).digest() != self._checksums.get(page):
             return self._failed("a block came back changed")
-        for own, part in zip(self._layers, np.split(page, self._edges), strict=True):
-            own.layer.restore(transfer.block * own.block_slots, part)
+        self._codec.restore(block, data)
         return True
 
     def clear(self) -> None:

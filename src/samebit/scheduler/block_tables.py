@@ -1,7 +1,8 @@
-"""Allocates every kind of cache to sequences, reusing the prefix cache and swap where possible."""
+"""Allocates every kind of cache to sequences, reusing the prefix cache where possible."""
 
 from collections.abc import Collection, Mapping
 
+from samebit.cache.disk import DiskTier
 from samebit.cache.keys import BlockKey
 from samebit.cache.pool import blocks_for
 from samebit.cache.tiers import TieredCache
@@ -22,13 +23,18 @@ class BlockTables:
     """
 
     def __init__(
-        self, plan: MemoryPlan, *, caching: bool, message_end_ids: Collection[int] = ()
+        self,
+        plan: MemoryPlan,
+        *,
+        caching: bool,
+        message_end_ids: Collection[int] = (),
+        disk: DiskTier | None = None,
     ) -> None:
         def cache(kind: CacheKind) -> TieredCache:
-            return TieredCache(kind, plan.capacities[kind], plan.swap_pages[kind])
+            return TieredCache(kind, plan.capacities[kind], plan.swap_pages[kind], disk)
 
         size = plan.block_size
-        self.block_size, self.caching = size, caching
+        self.block_size, self.caching, self._disk = size, caching, disk
         self.managers: list[CacheManager] = [
             FullAttentionManager(cache(CacheKind.FULL), size, caching=caching)
         ]
@@ -57,12 +63,19 @@ class BlockTables:
 
     @property
     def spills(self) -> tuple[Transfer, ...]:
-        """The blocks that the next step must copy to swap."""
-        return tuple(spill for cache in self._caches.values() for spill in cache.swap.spills)
+        """The blocks that the next step must copy to lower tiers, before it writes any."""
+        evicted = (spill for cache in self._caches.values() for spill in cache.swap.spills)
+        return (*evicted, *(self._disk.writes if self._disk else ()))
+
+    @property
+    def used_files(self) -> tuple[str, ...]:
+        return tuple(self._disk.used) if self._disk else ()
 
     def commit_spills(self, failed: Collection[Transfer]) -> None:
         for cache in self._caches.values():
             cache.swap.commit_spills(failed)
+        if self._disk:
+            self._disk.clear_plans()
 
     def blocks_for(self, tokens: int) -> int:
         return blocks_for(tokens, self.block_size)
@@ -116,6 +129,16 @@ class BlockTables:
             chunk = manager.place(sequence, chunk)
         return chunk
 
+    def lend(self, sequence: Sequence, chunk: Chunk) -> Chunk:
+        """Places a drafter's chunk where the next step will write, and changes nothing.
+
+        It must lie past the computed tokens, within what `extend` has made room for. While there
+        are `spills`, those places may still hold what must be saved.
+        """
+        for manager in self.managers:
+            chunk = manager.lend(sequence, chunk)
+        return chunk
+
     def advance(self, sequence: Sequence, computed: int) -> None:
         """After a successful step, publishes what it wrote and frees that of rejected drafts."""
         for manager in self.managers:
@@ -126,16 +149,21 @@ class BlockTables:
     def detach(self, sequence: Sequence, failed: Collection[Transfer] = ()) -> None:
         """Frees a sequence's blocks. Published ones stay cached, but not pages that `failed`."""
         for transfer in failed:
-            self._caches[transfer.kind].swap.pages.withdraw(transfer.page)
+            self._caches[transfer.kind].withdraw(transfer)
+        if self._disk:
+            keys = self._keys(sequence, 0, sequence.num_computed_tokens)
+            self._disk.mark_used([*self._caches], keys)
         for manager in self.managers:
             manager.detach(sequence)
         self._release_pages(sequence)
         sequence.num_computed_tokens = 0
 
     def forget(self) -> None:
-        """Empties both tiers of the prefix cache."""
+        """Empties the prefix cache, but for its disk tier."""
         for cache in self._caches.values():
             cache.forget()
+        if self._disk:
+            self._disk.clear_plans()  # their blocks may now be discarded
 
     def vacant(self) -> dict[CacheKind, list[range]]:
         """Returns the blocks whose memory may be discarded."""
@@ -159,7 +187,7 @@ class BlockTables:
 
     def _release_pages(self, sequence: Sequence) -> None:
         for transfer in reversed(sequence.restores):
-            self._caches[transfer.kind].swap.pages.release([transfer.page])
+            self._caches[transfer.kind].release(transfer)
         sequence.restores = ()
 
     def _keys(self, sequence: Sequence, start: int, end: int) -> list[BlockKey]:

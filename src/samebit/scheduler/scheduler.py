@@ -35,6 +35,7 @@ class SchedulerCounts:
     accepted_tokens: int = 0
     swapped_out_blocks: int = 0
     swapped_in_blocks: int = 0
+    disk_read_blocks: int = 0
     swap_failures: int = 0
 
 
@@ -100,12 +101,16 @@ class Scheduler:
             self.tables.place(sequence, sequence.chunk(end, drafts.get(sequence, ())))
             for sequence, end in ends.items()
         )
-        return StepPlan(chunks, self.tables.spills)
+        return self.transfers()._replace(chunks=chunks)
+
+    def transfers(self) -> StepPlan:
+        """Returns a step that only saves blocks."""
+        return StepPlan((), self.tables.spills, self.tables.used_files)
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Progress]:
         """Returns the progress of each chunk, in the plan's order."""
         self.tables.commit_spills(set(result.failed_spills))
-        self.counts.swapped_out_blocks += len(plan.spills) - len(result.failed_spills)
+        self.counts.swapped_out_blocks += _in_swap(plan.spills) - _in_swap(result.failed_spills)
         self.counts.swap_failures += len(result.failed_spills)
         progress = list(map(self._commit_chunk, plan.chunks, result.chunks))
         for step in progress:
@@ -216,7 +221,9 @@ class Scheduler:
         drafts: tuple[int, ...],
     ) -> None:
         counts = self.counts
-        counts.swapped_in_blocks += len(chunk.restores)
+        if restores := chunk.restores:
+            counts.swapped_in_blocks += _in_swap(restores)
+            counts.disk_read_blocks += len(restores) - _in_swap(restores)
         if drafts:
             counts.drafts += 1
             counts.draft_tokens += len(drafts)
@@ -228,6 +235,10 @@ class Scheduler:
             if self.tables.caching:
                 counts.cache_query_tokens += sequence.prompt.end
                 counts.cache_hit_tokens += chunk.input.start
+
+
+def _in_swap(transfers: Collection[Transfer]) -> int:
+    return sum(isinstance(transfer.page, int) for transfer in transfers)
 
 
 def _while_ready(sequence: Sequence, drafts: list[int]) -> list[int]:

@@ -47,7 +47,7 @@ class Sequence:
 
     output_ids: list[int] = field(default_factory=list)
     num_computed_tokens: int = 0
-    restores: tuple[Transfer, ...] = ()  # computed blocks that are still in swap
+    restores: tuple[Transfer, ...] = ()  # computed blocks that are still in a lower tier
     # Positions from which other sequences may want to resume, in windowed or recurrent layers.
     checkpoints: set[int] = field(default_factory=set)
     scored: int = 0  # prompt positions whose logits have been scored
@@ -105,6 +105,10 @@ class Sequence:
     def can_sample(self, drafts: abc.Sequence[int] = ()) -> bool:
         """Returns False while the mask for the token after these drafts is being computed."""
         return self.sampler_builder.is_ready(self.output_ids, drafts)
+
+    def allowed_bits(self, drafts: abc.Sequence[int]) -> bytes | None:
+        """Returns the grammar's mask for the token after these drafts, once `can_sample` holds."""
+        return self.sampler_builder.allowed_bits(self.output_ids, drafts)
 
     def sampler_input(self, drafts: abc.Sequence[int]) -> SamplerInput:
         """Returns the sampler's input for the token that would follow these drafts."""

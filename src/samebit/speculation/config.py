@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Method = Literal["ngram", "draft_model", "mlp_speculator"]
+Method = Literal["suffix", "mtp", "ngram", "draft_model", "mlp_speculator"]
 
 
 class SpeculativeConfig(BaseModel):
@@ -12,9 +12,14 @@ class SpeculativeConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
-    method: Method | None = None  # inferred from `model`
+    method: Method | None = None  # inferred from `model`; with neither, samebit chooses
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: int | None = Field(None, ge=1, le=64)
     prompt_lookup_min: int | None = Field(None, ge=1, le=64)
     prompt_lookup_max: int | None = Field(None, ge=1, le=64)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it asks for suffix lookup, alone or with what the checkpoint offers."""
+        return self.model is None and self.method in (None, "suffix", "mtp")

@@ -1,8 +1,10 @@
 """Estimates which draft tokens save time. The unit of cost is one pass over the weights."""
 
 import math
-from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
+
+from samebit.speculation.drafter import DraftToken
 
 # The fraction of all time that may go to unprofitable drafts, to notice when they improve.
 PROBE_SHARE = 0.02
@@ -59,7 +61,7 @@ class MachineBalance:
 
 @dataclass
 class _Rate:
-    """A success rate with exponential decay. Its initial value has the weight of one trial."""
+    """A success rate with exponential decay. Its initial value has the weight of `trials`."""
 
     successes: float
     trials: float = 1.0
@@ -78,20 +80,50 @@ class AcceptanceRates:
 
     def __init__(self, draft_cost: float) -> None:
         self._overall = _Rate(0.9)  # optimistic, so that a new drafter is tried
-        self._rates: defaultdict[int, _Rate] = defaultdict(lambda: _Rate(self.overall))
-        self.trials_left = math.ceil(TRIAL_COST / max(draft_cost, TRIAL_COST / TRIAL_DRAFTS))
+        self._rates: dict[Hashable, _Rate] = {}
+        # A lookup needs no trial: its tokens are compared with the samples at no cost.
+        trials = TRIAL_COST / max(draft_cost, TRIAL_COST / TRIAL_DRAFTS)
+        self.trials_left = math.ceil(trials) if draft_cost else 0
 
-    def record(self, grade: int, accepted: bool) -> None:
-        self._rates[grade].record(accepted)
+    def record(self, token: DraftToken, accepted: bool) -> None:
+        self._rate(token).record(accepted)
         self._overall.record(accepted)
         self.trials_left = max(0, self.trials_left - 1)
 
-    def of(self, grade: int) -> float:
-        return self._rates[grade].value
+    def of(self, token: DraftToken) -> float:
+        return self._rate(token).value
+
+    def _rate(self, token: DraftToken) -> _Rate:
+        if token.grade not in self._rates:
+            prior, weight = (self.overall, 1) if token.prior is None else (token.prior, 3)
+            self._rates[token.grade] = _Rate(prior * weight, weight)
+        return self._rates[token.grade]
 
     @property
     def overall(self) -> float:
         return self._overall.value
+
+
+class DraftCost:
+    """The time of a drafter's pass, as a fraction of the target's in the same step.
+
+    It starts from the ratio of their bytes, which leaves out attention and fixed costs.
+    """
+
+    def __init__(self, estimate: float) -> None:
+        self.value = estimate
+        self._seconds: list[float] = []
+
+    def record_round(self, pass_seconds: float) -> None:
+        self._seconds.append(pass_seconds)
+
+    def compare(self, target_pass_seconds: float) -> None:
+        """Moves toward this step's rounds, by no more than a stall could explain."""
+        for seconds in self._seconds:
+            self.value *= min(max(seconds / target_pass_seconds / self.value, 0.5), 2.0) ** 0.1
+
+    def forget_rounds(self) -> None:
+        self._seconds = []
 
 
 class StepCost:

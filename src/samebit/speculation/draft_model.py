@@ -2,13 +2,11 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from samebit.cache.pool import BlockPool, blocks_for
 from samebit.runner.runner import Runner
-from samebit.sampling import SamplerInput
 from samebit.scheduler.sequence import Sequence
-from samebit.speculation.drafter import Drafter, DraftToken, graded
+from samebit.speculation.drafter import Drafter, DraftToken, graded, within_vocabulary
 from samebit.step import (
     CacheKind,
     Chunk,
@@ -132,7 +130,7 @@ class DraftModelDrafter(Drafter):
         # Vocabularies may differ in their padding.
         given = ModelInput(start, tuple(i if i < self._vocab_size else 0 for i in ids))
         request = LogitsRequest(
-            len(ids) - 1, self._within_vocabulary(sequence.sampler_input(drafts)), 0
+            len(ids) - 1, within_vocabulary(sequence.sampler_input(drafts), self._vocab_size), 0
         )
         states = StateSlots(
             context.states[-1].slot if context.states else None,
@@ -140,15 +138,6 @@ class DraftModelDrafter(Drafter):
         )
         requests = (request,) * (given.end == last)
         return Chunk(sequence.id, given, tuple(context.blocks), requests, states=states)
-
-    def _within_vocabulary(self, given: SamplerInput) -> SamplerInput:
-        """Drops the token ids that the draft model's vocabulary lacks."""
-        size = self._vocab_size
-        lists = ("prompt_ids", "output_ids", "banned_ids", "allowed_ids")
-        kept: dict[str, Any] = {
-            name: [i for i in ids if i < size] for name in lists if (ids := getattr(given, name))
-        }
-        return given._replace(biases=[bias for bias in given.biases if bias[0] < size], **kept)
 
     def _advance(self, sequence: Sequence, drafts: list[int], computed: int) -> None:
         context, size = self._contexts[sequence.id], self._block_size

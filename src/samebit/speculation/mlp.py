@@ -22,11 +22,12 @@ class MlpDrafter(Drafter):
         self._states: dict[int, list[Floats]] = {}  # the target's, and then each stage's
 
     def observe(self, sequence: Sequence, hidden: Floats) -> None:
-        self._states[sequence.id] = [hidden]
+        self._states[sequence.id] = [hidden[-1]]
 
     def propose(self, drafts: Mapping[Sequence, list[int]]) -> dict[Sequence, DraftToken]:
         (stage,) = {len(so_far) for so_far in drafts.values()}
-        if not (ready := [sequence for sequence in drafts if sequence.id in self._states]):
+        # It cannot go on after a token that was drafted without it.
+        if not (ready := [own for own in drafts if len(self._states.get(own.id, ())) > stage]):
             return {}
         states, samples = self._model.stage(
             stage,

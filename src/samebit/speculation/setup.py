@@ -1,4 +1,4 @@
-"""Builds the speculator that `--speculative-config` describes."""
+"""Builds the drafter that `--speculative-config` names."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -24,7 +24,6 @@ from samebit.speculation.draft_model import DraftModelDrafter
 from samebit.speculation.drafter import Drafter
 from samebit.speculation.mlp import MlpDrafter
 from samebit.speculation.ngram import NgramDrafter
-from samebit.speculation.speculator import Speculator
 from samebit.step import MemoryPlan, PerKind
 
 DEFAULT_LOOKUP = (2, 6)
@@ -44,7 +43,7 @@ class TargetModel(NamedTuple):
     max_rows: int
 
 
-class PendingSpeculator(NamedTuple):
+class PendingDrafter(NamedTuple):
     """A validated drafter whose memory needs are known, but whose weights are not yet read."""
 
     description: str
@@ -60,21 +59,21 @@ class PendingSpeculator(NamedTuple):
         """The memory that does not grow with the KV pool."""
         return self.state_bytes + (self.weights.size_bytes if self.weights else 0)
 
-    def finish(self, plan: MemoryPlan, vocab_size: int, threads: int) -> Speculator:
+    def finish(self, plan: MemoryPlan, threads: int) -> Drafter:
         """Reads the drafter's weights, once the KV pool has been sized."""
         if self.weights:
             with self.watch:
                 self.weights.read(threads)
-        return Speculator(self.make(plan), self.max_draft_tokens, vocab_size)
+        return self.make(plan)
 
 
-def prepare_speculator(
+def prepare_drafter(
     config: SpeculativeConfig, target: TargetModel, hub: Hub = DEFAULT_HUB
-) -> PendingSpeculator:
+) -> PendingDrafter:
     if config.model in (None, "ngram", "[ngram]") and (config.model or config.method == "ngram"):
         return _ngram(config)
     if config.model is None:
-        raise ConfigError('Speculation needs a model, or the method "ngram".')
+        raise ConfigError(f"The speculation method {config.method} needs a model.")
     source = find_model(config.model, config.revision, hub)
     watch = source.watch()
     is_mlp = (
@@ -103,19 +102,17 @@ def _refuse_unused(config: SpeculativeConfig, method: str, *unused: str) -> None
             raise ConfigError(f"{name} does not apply to the speculation method {method}.")
 
 
-def _ngram(config: SpeculativeConfig) -> PendingSpeculator:
+def _ngram(config: SpeculativeConfig) -> PendingDrafter:
     _refuse_unused(config, "ngram", "revision")
     longest = config.prompt_lookup_max or max(DEFAULT_LOOKUP[1], config.prompt_lookup_min or 0)
     shortest = config.prompt_lookup_min or min(DEFAULT_LOOKUP[0], longest)
     if shortest > longest:
         raise ConfigError(f"prompt_lookup_min is {shortest}, above prompt_lookup_max of {longest}.")
     max_drafts = config.num_speculative_tokens or DEFAULT_TOKENS
-    return PendingSpeculator("n-gram lookup", max_drafts, lambda _: NgramDrafter(shortest, longest))
+    return PendingDrafter("n-gram lookup", max_drafts, lambda _: NgramDrafter(shortest, longest))
 
 
-def _draft_model(
-    config: SpeculativeConfig, source: Source, target: TargetModel
-) -> PendingSpeculator:
+def _draft_model(config: SpeculativeConfig, source: Source, target: TargetModel) -> PendingDrafter:
     settings, backend = settings_of(source, {}, GenerationOptions(uses_own=False)), target.backend
     if (tokens := ordinary_tokens(source)) is not None:
         agrees = tokens == ordinary_tokens(target.tokenizer)
@@ -123,17 +120,19 @@ def _draft_model(
         agrees = settings.config.vocab_size == target.config.vocab_size
     if not agrees:
         raise ConfigError(f"The draft model {brief(config.model)} has another vocabulary.")
-    model, weights = open_model(source, settings, backend)
+    model, weights, _ = open_model(source, settings, backend)
     cost = (weights.size_bytes - weights.unused_bytes) / target.weight_bytes
     max_drafts = config.num_speculative_tokens or DEFAULT_TOKENS
     sizes = cache_bytes(model.cache_specs, backend, target.kv_format, target.block_size)
     slots = _RECURRENT_SEQUENCES * (min(max_drafts, MAX_DRAFTS) + 2) if sizes.state else 0
 
     def make(plan: MemoryPlan) -> Drafter:
-        own = plan._replace(window=None, window_blocks=0, state_slots=slots, swap_pages=PerKind())
+        own = plan._replace(
+            window=None, window_blocks=0, state_slots=slots, swap_pages=PerKind(), disk=None
+        )
         return DraftModelDrafter(Runner(model, backend, own), settings.config.vocab_size, cost)
 
-    return PendingSpeculator(
+    return PendingDrafter(
         f"the draft model {config.model}",
         max_drafts,
         make,
@@ -143,7 +142,7 @@ def _draft_model(
     )
 
 
-def _mlp(config: SpeculativeConfig, source: ModelSource, target: TargetModel) -> PendingSpeculator:
+def _mlp(config: SpeculativeConfig, source: ModelSource, target: TargetModel) -> PendingDrafter:
     given = without_inert_keys(read_json(source.folder / "config.json"))
     own = validated(MlpSpeculatorConfig, given, "the speculator's config.json")
     for name, wanted in (
@@ -167,6 +166,6 @@ def _mlp(config: SpeculativeConfig, source: ModelSource, target: TargetModel) ->
         tensors[f"speculator.{part}.0.weight"].size_bytes for part in ("proj", "head")
     )
     drafter = MlpDrafter(model, cost=stage_bytes / target.weight_bytes)
-    return PendingSpeculator(
+    return PendingDrafter(
         f"the MLP speculator {config.model}", max_drafts, lambda _: drafter, weights
     )

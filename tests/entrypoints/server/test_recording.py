@@ -173,6 +173,7 @@ def test_every_setting_is_in_the_manifest_or_cannot_change_an_answer():
         num_speculative_tokens spec_tokens ngram_prompt_lookup_min ngram_prompt_lookup_max
         enable_lora max_lora_rank max_cpu_loras enforce_eager tensor_parallel_size ray_address
         data_parallel_size distributed_executor_backend disable_log_stats disable_log_requests
-        enable_log_requests"""
+        enable_log_requests speculation weight_cache weight_cache_gib rehash_weights kv_cache_dir
+        kv_cache_dir_gib"""
     names = {own.name for own in fields(EngineArgs) if "inert" not in own.metadata}
     assert names == {*SETTINGS, *SOURCES, *others.split()}

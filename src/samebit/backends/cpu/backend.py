@@ -42,6 +42,7 @@ class CpuBackend:
         self.device = _native.Device(kernel_set, threads, nodes)
         self.kernel_set = kernel_set
         self.threads = threads
+        self.spans_nodes = bool(nodes)
 
     @property
     def description(self) -> str:
@@ -77,7 +78,7 @@ class CpuBackend:
         return _native.StateLayer.bytes_per_slot(*spec[1:])
 
     def state_layer(self, spec: RecurrentSpec, slots: int) -> _native.StateLayer:
-        return _native.StateLayer(slots, *spec[1:])
+        return _native.StateLayer(self.device, slots, *spec[1:])
 
     def compile(
         self, forward: Callable[[Ops], Tensor], max_rows: int, *, requested_rows_only: bool = False

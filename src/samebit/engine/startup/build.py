@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeAlias
 from samebit.backends.base import Backend, Memory
 from samebit.backends.cpu.machine import usable_cores
 from samebit.backends.cpu.selection import open_cpu_backend
+from samebit.cache.disk import DiskTier
+from samebit.disk.places import kv_folder
 from samebit.engine.args import EngineArgs
 from samebit.engine.core import Engine
 from samebit.engine.inputs.processor import InputProcessor
@@ -20,11 +22,12 @@ from samebit.engine.startup.memory import (
     pool_layout,
     size,
     size_pool,
+    spare_bytes,
     swap_pages,
 )
 from samebit.engine.startup.metadata import ModelMetadata, tokenizer_source
 from samebit.engine.startup.pools import PoolLayout
-from samebit.engine.startup.speculation import speculative_config
+from samebit.engine.startup.speculation import Speculation, speculative_config
 from samebit.engine.startup.worker import (
     LoadResult,
     LocalWorker,
@@ -36,12 +39,15 @@ from samebit.loading.model_config import ModelSettings
 from samebit.loading.sources import find_model
 from samebit.models.config import EncoderConfig
 from samebit.policy.screening import log_once
+from samebit.runner.disk import file_name
 from samebit.scheduler.block_tables import BlockTables
 from samebit.scheduler.budget import SchedulerLimits
 from samebit.scheduler.scheduler import Scheduler
 from samebit.speculation.config import SpeculativeConfig
-from samebit.speculation.setup import PendingSpeculator, TargetModel, prepare_speculator
-from samebit.step import MemoryPlan, PerKind
+from samebit.speculation.defaults import LocalTarget
+from samebit.speculation.setup import PendingDrafter, TargetModel
+from samebit.step import DiskPlan, MemoryPlan, PerKind
+from samebit.version import __version__
 
 OpenWorker: TypeAlias = Callable[[EngineArgs, ModelSettings, Backend, Memory], Worker]
 
@@ -68,17 +74,17 @@ def build_engine(
     `sharers` is the number of engines that share this machine's memory. The cheap checks come
     first, so that an error does not wait for the weights to load.
     """
-    speculation = speculative_config(args)
+    drafting = speculative_config(args)
     source = find_model(args.model, args.revision, args.hub)
     with source.watch(), tokenizer_source(args, source).watch():
         return _build(
-            replace(args, revision=source.commit), speculation, open_worker, sharers, open_cpu
+            replace(args, revision=source.commit), drafting, open_worker, sharers, open_cpu
         )
 
 
 def _build(
     args: EngineArgs,
-    speculation: SpeculativeConfig | None,
+    drafting: SpeculativeConfig | None,
     open_worker: OpenWorker,
     sharers: int,
     open_cpu: OpenCpu,
@@ -96,20 +102,26 @@ def _build(
     kv_format, block_size = kv_format_of(args), args.block_size
     max_rows = args.max_num_batched_tokens
     weight_bytes = sum(requirements.weight_bytes for requirements in worker.requirements)
-    drafter = None
-    if speculation and metadata.settings.pooling:
-        log_once("Speculation changes nothing: this model generates no tokens.")
-    elif speculation:
-        tokenizer = tokenizer_source(args, find_model(args.model, args.revision, args.hub))
+    speculation = None
+    if drafting and not metadata.settings.pooling:
         read_bytes = weight_bytes - sum(own.unused_bytes for own in worker.requirements)
         target = TargetModel(
-            config, tokenizer, read_bytes, backend, kv_format, block_size, max_rows
+            config, metadata.tokenizer_source, read_bytes, backend, kv_format, block_size, max_rows
         )
-        drafter = prepare_speculator(speculation, target, args.hub)
+        speculation = Speculation(args, drafting, target)
+    elif drafting and drafting != SpeculativeConfig():
+        log_once("Speculation changes nothing: this model generates no tokens.")
     if is_encoder := isinstance(config, EncoderConfig):
         plan = encoder_plan(args, worker.requirements[0], metadata.context_limit)
     else:
+        drafter = speculation.named if speculation else None
         plan = _plan_memory(args, worker.requirements, drafter, metadata.context_limit)
+    counts = plan.capacities._replace(window=plan.window_blocks or plan.blocks)
+    pool_bytes = sum(sum(map(mul, counts, own.block_bytes)) for own in worker.requirements)
+    if speculation and isinstance(worker, LocalWorker) and args.device == "cpu":
+        spare = spare_bytes(args, worker.requirements[0].memory, weight_bytes + pool_bytes)
+        layout = metadata.settings.layout
+        speculation.choose(LocalTarget(worker.opened, layout, backend, plan, threads, spare))
 
     loaded, runner = worker.load(plan)
     input_processor = metadata.input_processor(loaded, plan.max_model_len, worker.prepare)
@@ -117,6 +129,7 @@ def _build(
         plan,
         caching=args.enable_prefix_caching and not is_encoder,
         message_end_ids=input_processor.model.eos_token_ids,
+        disk=_disk_tier(args, plan),
     )
     limits = SchedulerLimits(
         args.max_num_seqs, max_rows, loaded.costs.token_time, keeps_prompts_whole=is_encoder
@@ -125,10 +138,8 @@ def _build(
         input_processor.model,
         Scheduler(limits, tables),
         runner,
-        drafter.finish(plan, config.vocab_size, threads) if drafter else None,
+        speculation.finish(plan, runner, tables, threads) if speculation else None,
     )
-    counts = plan.capacities._replace(window=plan.window_blocks or plan.blocks)
-    pool_bytes = sum(sum(map(mul, counts, own.block_bytes)) for own in worker.requirements)
     states = f" and {plan.state_slots} recurrent states" if plan.state_slots else ""
     pool = (
         f"{kv_format} KV pool of {plan.blocks * block_size} tokens{states} "
@@ -143,15 +154,15 @@ def _build(
         summary += (
             f" It {pooling.task}s up to {plan.max_model_len} tokens, with {pooling.mode} pooling."
         )
-    if drafter:
-        summary += f" Drafting up to {drafter.max_draft_tokens} tokens with {drafter.description}."
+    if speculation:
+        summary += f" {speculation.description}"
     return BuiltEngine(input_processor, engine, plan, loaded, summary)
 
 
 def _plan_memory(
     args: EngineArgs,
     requirements: Sequence[MemoryRequirements],
-    drafter: PendingSpeculator | None,
+    drafter: PendingDrafter | None,
     model_limit: int,
 ) -> MemoryPlan:
     """Sizes the KV pool for the process that has room for the fewest blocks."""
@@ -171,4 +182,17 @@ def _plan_memory(
         plan = size_pool(args, own.memory, weight_bytes=weight_bytes, layout=layout_of(both, args))
     largest = PerKind(*map(max, zip(*(own.block_bytes for own in requirements), strict=True)))
     layout = layout_of(own._replace(block_bytes=largest), args)
+    if args.kv_cache_dir and args.enable_prefix_caching:
+        plan = plan._replace(disk=DiskPlan(args.kv_cache_dir, args.kv_cache_dir_gib))
     return plan._replace(swap_pages=swap_pages(args, layout))
+
+
+def _disk_tier(args: EngineArgs, plan: MemoryPlan) -> DiskTier | None:
+    """A block's key covers the fingerprint and the block's size. The layout has the rest."""
+    if plan.disk is None:
+        return None
+    layout = f"ranks={args.tensor_parallel_size} frees_windows={plan.window is not None}"
+    if args.device != "cpu":  # whose bits may change under one fingerprint
+        layout += f" version={__version__}"
+    folder = kv_folder(*plan.disk)
+    return DiskTier(layout, lambda name: folder.has(file_name(name)), sum(plan.capacities))

@@ -137,6 +137,12 @@ def _default_blocks(layout: PoolLayout, free_bytes: int) -> int:
     return max(1, min(wanted, quarter), min(context, half))
 
 
+def spare_bytes(args: EngineArgs, memory: Memory, used_bytes: int) -> int:
+    """Returns how much a drafter that nobody asked for may take: half of what would be left."""
+    allowed = (args.gpu_memory_utilization or 1) * memory.total_bytes
+    return int(min((memory.available_bytes - used_bytes) / 2, allowed - used_bytes))
+
+
 def kv_space_gib() -> float:
     """Returns each rank's pool size from vLLM's variable. As in vLLM, 0 means the default."""
     text = os.environ.get(KV_SPACE_VARIABLE) or "0"

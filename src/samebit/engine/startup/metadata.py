@@ -82,7 +82,7 @@ class ModelMetadata:
             source, args.config_overrides, self._generation, pooling_options(args)
         )
         self.settings = settings._replace(config=settings.config.within(args.max_model_len))
-        source = tokenizer_source(args, source)
+        self.tokenizer_source = source = tokenizer_source(args, source)
         self._tokenizer_origin = Origin.of(args.tokenizer or args.model, source.commit)
         origin = source.description.metadata if isinstance(source, GgufSource) else source.folder
         self._tokenizer = Tokenizer(origin)

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from samebit.backends.base import Adapter, Backend, KVFormat, Memory
+from samebit.backends.cpu.backend import CpuBackend
 from samebit.backends.cpu.machine import usable_cores
+from samebit.disk.places import weight_folder
 from samebit.engine.args import EngineArgs
 from samebit.loading.adapter_data import AdapterData
 from samebit.loading.digests import Digests
@@ -12,8 +14,9 @@ from samebit.loading.model_config import ModelSettings
 from samebit.loading.model_loader import open_model
 from samebit.loading.sharding import ShardPlan
 from samebit.loading.sources import find_model
+from samebit.loading.weight_cache import WeightCache
 from samebit.models.costs import ModelCosts
-from samebit.runner.caches import cache_bytes, freed_window
+from samebit.runner.caches import LayerCaches, cache_bytes, freed_window
 from samebit.runner.runner import Compiler, Executor, Runner
 from samebit.step import MemoryPlan, PerKind
 
@@ -67,7 +70,24 @@ class LocalWorker:
         shard_plan: ShardPlan | None = None,
     ) -> None:
         source = find_model(args.model, args.revision, args.hub)
-        model, weights = open_model(source, settings, backend, args.quantization, shard_plan)
+        self.opened = open_model(source, settings, backend, args.quantization, shard_plan)
+        model, weights, _ = self.opened
+        self._rank, self._readers = (
+            shard_plan.rank if shard_plan else 0,
+            args.threads or usable_cores(),
+        )
+        if isinstance(backend, CpuBackend) and args.weight_cache != "off":
+            shard = shard_plan and [shard_plan.rank, shard_plan.ranks]
+            config = settings.config.model_dump(mode="json")
+            decisive = [
+                config,
+                repr(settings.layout),
+                repr(settings.pooling),
+                args.quantization,
+                shard,
+            ]
+            title = _title(args, shard_plan)
+            weights.use_cache(_weight_cache(args, backend), title, decisive, self._readers)
         self._cache_specs = (
             [*map(shard_plan.local_spec, model.cache_specs)] if shard_plan else model.cache_specs
         )
@@ -84,7 +104,6 @@ class LocalWorker:
         self.description = backend.description
         self._model, self._weights, self._backend = model, weights, backend
         self._context_limit = settings.config.context_limit
-        self._readers = args.threads or usable_cores()
 
     def load(self, plan: MemoryPlan, compiler: Compiler | None = None) -> tuple[LoadResult, Runner]:
         model, backend = self._model, self._backend
@@ -94,11 +113,30 @@ class LocalWorker:
         costs = ModelCosts.of(
             model, self._weights.usage(), self._context_limit, backend, plan.kv_format
         )
-        runner = Runner(model, backend, plan, cache_specs=self._cache_specs, compiler=compiler)
+        caches, cached = (
+            LayerCaches(self._cache_specs, backend, plan, self._rank),
+            self._weights.cached,
+        )
+        runner = Runner(
+            model, backend, plan, caches=caches, compiler=compiler, cached_weights=cached
+        )
         return LoadResult(backend.arithmetic, [digests], costs, shapes), runner
 
     def prepare(self, adapter: AdapterData) -> Adapter:
         return adapter.install(self._weights.linears, self._backend)
+
+
+def _weight_cache(args: EngineArgs, backend: CpuBackend) -> WeightCache:
+    copies = args.weight_cache == "copy" or backend.spans_nodes
+    folder = weight_folder(args.weight_cache_gib)
+    return WeightCache(folder, backend.kernel_set, copies, args.rehash_weights)
+
+
+def _title(args: EngineArgs, shard_plan: ShardPlan | None) -> str:
+    """Describes the weights, for `samebit cache`."""
+    rounded = f" as {args.quantization}" if args.quantization else ""
+    rank = f", rank {shard_plan.rank} of {shard_plan.ranks}" if shard_plan else ""
+    return f"{args.model}{rounded}{rank}"
 
 
 def kv_format_of(args: EngineArgs) -> KVFormat:

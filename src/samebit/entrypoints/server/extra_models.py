@@ -14,7 +14,8 @@ from samebit.errors import ConfigError, brief
 # The first model's settings that all share. None of them is about one model.
 _SHARED = (
     *("threads", "download_dir", "hf_token", "seed", "scheduling_policy", "enable_prefix_caching"),
-    *("disable_log_stats", "disable_log_requests", "enable_log_requests"),
+    *("weight_cache", "weight_cache_gib", "rehash_weights", "kv_cache_dir", "kv_cache_dir_gib"),
+    *("speculation", "disable_log_stats", "disable_log_requests", "enable_log_requests"),
 )
 _ONLY_FIRST = ("threads", "tensor_parallel_size", "data_parallel_size", "ray_address")
 _SETTINGS = {setting.name: setting for setting in fields(EngineArgs)}

@@ -13,7 +13,6 @@ import uvicorn
 
 from samebit.engine.args import EngineArgs
 from samebit.entrypoints.server import access_log
-from samebit.entrypoints.server.app import create_app
 from samebit.entrypoints.server.connection import Connection
 from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.options import ApiOptions, HttpOptions
@@ -30,6 +29,9 @@ class _DrainingServer(uvicorn.Server):
     """A uvicorn server that, on a signal, stops listening and lets accepted requests finish."""
 
     def __init__(self, api: Api, options: HttpOptions, chain: ChainWriter | None = None) -> None:
+        # FastAPI is slow to import. By now, other cores index the vocabulary and load the drafter.
+        from samebit.entrypoints.server.app import create_app
+
         app = create_app(api, options, Recorder(api, chain) if chain else None)
         config = uvicorn.Config(
             access_log.AccessLog(app) if options.access_log else app,
@@ -93,6 +95,7 @@ def serve(args: EngineArgs, api_options: ApiOptions, options: HttpOptions) -> No
         )
         logger.info("Serving on %s://%s:%d", scheme, host, port)
         gc.freeze()  # shortens full collections, which stop every thread
+        gc.enable()
         server.run([listener])
 
 

@@ -11,6 +11,7 @@ from samebit.errors import ModelError
 from samebit.loading.checkpoint import StoredTensor
 from samebit.loading.gguf.header import stored_bytes
 from samebit.loading.gguf.recurrent import restore_layer
+from samebit.loading.names import DRAFT_HEAD
 from samebit.loading.views import DerivedTensor
 from samebit.loading.weights import listed
 from samebit.models.base import GgufTraits
@@ -32,6 +33,13 @@ _LAYER_MODULES = {
     "ffn_gate_inp": "mlp.gate",
     **{f"ffn_{x}_exps": f"mlp.experts.{x}_proj" for x in ("gate", "up", "gate_up", "down")},
 }
+_DRAFT_MODULES = {
+    "eh_proj": "fc",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "shared_head_norm": "norm",
+}
+_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.*)")
 _NAME = re.compile(r"(?:blk\.([0-9]{1,9})\.)?(\w+)(\.\w+)?")
 
 
@@ -59,14 +67,16 @@ class GgufTensor(StoredTensor):
 def renamed(
     tensors: Iterable[GgufTensor], traits: GgufTraits, config: DecoderConfig, *, has_drafters: bool
 ) -> dict[str, StoredTensor]:
-    """Returns the tensors as transformers has them, without any layers that only draft tokens."""
+    """Returns the tensors as a safetensors checkpoint has them."""
     found: dict[str, StoredTensor] = {}
     unknown = []
     for tensor in tensors:
-        match = _NAME.fullmatch(tensor.name)
-        if has_drafters and match and int(match[1] or 0) >= config.num_hidden_layers:
-            continue
-        if match and (name := _hugging_face_name(match, traits.modules)):
+        layer = _LAYER.fullmatch(tensor.name) if has_drafters else None
+        if layer and (index := int(layer[1]) - config.num_hidden_layers) >= 0:
+            name: str | None = DRAFT_HEAD + _draft_name(index, layer[2], traits.modules)
+        else:
+            name = _hugging_face_name(tensor.name, traits.modules)
+        if name:
             own = replace(tensor, name=name, stored_name=tensor.name)
             found[name] = _restored(own, traits, config.head_dim)
         elif tensor.name not in DIVISORS:
@@ -79,7 +89,17 @@ def renamed(
     return found
 
 
-def _hugging_face_name(match: re.Match[str], own: Mapping[str, str]) -> str | None:
+def _draft_name(index: int, rest: str, own: Mapping[str, str]) -> str:
+    module = rest.removeprefix("nextn.").removesuffix(".weight")
+    if index == 0 and module in _DRAFT_MODULES:
+        return f"{_DRAFT_MODULES[module]}.weight"
+    name = f"blk.{index}.{rest}"
+    return (_hugging_face_name(name, own) or name).removeprefix("model.")
+
+
+def _hugging_face_name(stored: str, own: Mapping[str, str]) -> str | None:
+    if not (match := _NAME.fullmatch(stored)):
+        return None
     layer, module, kind = match.groups("")
     prefix, modules = (f"model.layers.{layer}.", _LAYER_MODULES) if layer else ("", _MODULES)
     if whole := own.get(module + kind):
@@ -94,7 +114,8 @@ def _restored(tensor: GgufTensor, traits: GgufTraits, head_dim: int) -> StoredTe
         return replace(tensor, interleaved_rows=head_dim)
     if module.endswith(".shared_expert_gate"):
         return replace(tensor, shape=(1, *tensor.shape)[-2:])  # some converters store a vector
-    if traits.adds_one_to_norms and module.endswith("norm") and "linear_attn" not in module:
+    is_norm = "norm" in module.rpartition(".")[2]
+    if traits.adds_one_to_norms and is_norm and "linear_attn" not in module:
         if tensor.dtype != "F32":
             raise ModelError(f"{tensor.spelling} is {tensor.dtype}, not F32.")
         return DerivedTensor.of(tensor, lambda: tensor.floats() - np.float32(1))

@@ -75,6 +75,10 @@ class Decoder(ABC, Generic[Config]):
     def make_layer(self, config: Config, weights: Weights, name: str, index: int) -> DecoderLayer:
         """Builds layer `index`, whose tensors' names start with `name`."""
 
+    def draft_layer(self, weights: Weights, name: str) -> DecoderLayer | None:
+        """Builds the layer of the family's multi-token head, if it has one."""
+        return None
+
     def embed(self, ops: Ops) -> Tensor:
         return ops.embed(self.embed_tokens)
 

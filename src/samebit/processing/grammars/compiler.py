@@ -37,8 +37,8 @@ class GrammarCompiler:
         self._lock = threading.Lock()
 
     def index_vocabulary(self) -> None:
-        """Builds llguidance's vocabulary index, once. That takes a few tenths of a second."""
-        self._host.special_ids()
+        """Starts to build llguidance's vocabulary index, which takes a few tenths of a second."""
+        self._host.start_indexing()
 
     def special_id(self, text: str) -> int | None:
         """Returns the id of the token `text` if grammars can match it only by id, or else None."""

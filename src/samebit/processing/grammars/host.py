@@ -46,11 +46,18 @@ class GrammarHost:
         self._vocab_size = max(vocab_size, tokenizer.size)
         self.eos_token_ids = eos_token_ids
         self._special_ids: frozenset[int] | None = None
+        self._indexing: Connection | None = None  # which will give them
         self._commands: socket.socket | None = None  # to the current fork server
         self._forked_by: weakref.WeakKeyDictionary[Connection, socket.socket]
         self._forked_by = weakref.WeakKeyDictionary()
         self._stop: Callable[[], object] = lambda: None
         self._lock = threading.RLock()
+
+    def start_indexing(self) -> None:
+        """Starts the process, if this is its first use, and does not wait for it."""
+        with self._lock:
+            if self._special_ids is None and self._indexing is None and self.eos_token_ids:
+                self._indexing = self._start()
 
     def special_ids(self) -> frozenset[int]:
         """Returns the special token ids, once the vocabulary is indexed. May raise `ValueError`."""
@@ -58,7 +65,9 @@ class GrammarHost:
             if self._special_ids is None:
                 if not self.eos_token_ids:
                     raise ValueError("the model has no end-of-sequence token")
-                with self._start() as connection:
+                started, self._indexing = self._indexing, None
+                is_alive = self._commands and not _has_closed(self._commands)
+                with started if started and is_alive else self._start() as connection:
                     try:
                         response: frozenset[int] | ValueError = connection.recv()
                     except EOFError as error:

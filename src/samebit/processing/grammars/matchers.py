@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from samebit.errors import GenerationError, InvalidRequestError, SamebitError
 from samebit.processing.grammars.host import MASK_LIMITS, GrammarHost, HostEndedError, poll_workers
 from samebit.processing.grammars.worker import Limits, Prefix
-from samebit.sampling import MaskSource
+from samebit.sampling import MaskSource, allows
 
 # How long a step waits for one mask, and for all together. Neither affects any output.
 MASK_WAIT_SECONDS, STEP_WAIT_SECONDS = 0.025, 0.1
@@ -298,8 +298,8 @@ class Matcher:
         if drafts:
             if len(drafts) > MAX_DRAFTS or not self.is_ready(output_ids, drafts[:-1]):
                 return False
-            last = drafts[-1]
-            if last in self._grammar.eos_token_ids or not _allows(self._masks[drafts[:-1]], last):
+            last, mask = drafts[-1], self._masks[drafts[:-1]] or b""
+            if last in self._grammar.eos_token_ids or not allows(mask, last):
                 self._masks[drafts] = None  # no token will ever follow this draft
                 return True
             if not self.accepts_drafts:
@@ -330,7 +330,3 @@ def _failure(outcome: bytes | Exception) -> SamebitError:
         return GenerationError(f"No process could be started for the grammar: {outcome}")
     cause = outcome or "the text so far does not fit it"
     return InvalidRequestError(f"The grammar cannot be followed any further: {cause!s}")
-
-
-def _allows(mask: bytes | None, token_id: int) -> bool:
-    return any(byte >> token_id % 8 & 1 for byte in (mask or b"")[token_id // 8 :][:1])

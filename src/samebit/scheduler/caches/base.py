@@ -44,6 +44,10 @@ class CacheManager(ABC):
     def place(self, sequence: Sequence, chunk: Chunk) -> Chunk:
         """Tells a chunk where to read and write this kind of cache."""
 
+    def lend(self, sequence: Sequence, chunk: Chunk) -> Chunk:
+        """Like `place`, for a drafter's chunk. It changes nothing."""
+        return self.place(sequence, chunk)
+
     @abstractmethod
     def advance(self, sequence: Sequence, computed: int) -> None:
         """After a successful step, publishes what is worth keeping, and frees what is not needed.

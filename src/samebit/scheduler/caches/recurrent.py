@@ -79,6 +79,13 @@ class RecurrentStateManager(CacheManager):
         states.writes = sorted(writes)
         return chunk._replace(states=StateSlots(states.current, tuple(states.writes)))
 
+    def lend(self, sequence: Sequence, chunk: Chunk) -> Chunk:
+        states, first = self._states[sequence], sequence.num_computed_tokens
+        start, end = chunk.input.start - first, chunk.input.end - first
+        read = states.spare[start - 1] if start else states.current
+        writes = (StateWrite(first + row + 1, states.spare[row]) for row in range(start, end))
+        return chunk._replace(states=StateSlots(read, (*writes,)))
+
     def advance(self, sequence: Sequence, computed: int) -> None:
         states, start = self._states[sequence], sequence.num_computed_tokens
         if states.current is not None and sequence.restores:
@@ -98,8 +105,8 @@ class RecurrentStateManager(CacheManager):
                 states.current = write.slot
             else:
                 finished.append(write.slot)
-        states.writes = []
-        self.pool.release(finished)
+        self.pool.release([*finished, *states.spare])
+        states.writes, states.spare = [], []
 
     def detach(self, sequence: Sequence) -> None:
         """Publishes the latest snapshot, from which the sequence or a chat's next turn resumes."""

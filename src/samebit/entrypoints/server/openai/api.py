@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -169,6 +168,5 @@ def _served(engine: BackgroundEngine, options: ApiOptions) -> ServedModel:
         logger.info("Chats use --tool-call-parser %s and --reasoning-parser %s.", *parsers)
         for name, path in parse_lora_modules(options.lora_modules).items():
             registry.load(name, path)
-        with suppress(ValueError):  # a request that uses a grammar will get this error
-            engine.model.grammars.index_vocabulary()  # now, so that no request waits
+        engine.model.grammars.index_vocabulary()  # now, so that hardly any request waits
     return ServedModel(engine, registry, tool_call_parser)
