@@ -39,7 +39,7 @@ def send(server, bodies: list[dict], streams: int) -> float:
 
 def cost(folder: Path, rounds: str = "101") -> None:
     body = {"max_tokens": 16, "ignore_eos": True, "stream": True}
-    with server_thread(SMALL, record=folder, quantization="int8") as server:
+    with server_thread(SMALL, record=folder, quantization="int8", speculation=False) as server:
         for streams in (1, 16):
             ratios = []
             for turn in range(int(rounds)):

@@ -33,7 +33,7 @@ from tests.support.tools import NAMED, SCHEMA, TEMPLATE, TOOLS
 
 CONCURRENCY = 64
 SHARED = ("--chat-template", TEMPLATE, "--max-model-len", 768, "--uvicorn-log-level", "error")
-SOLO = ("--no-enable-prefix-caching", "--max-num-seqs", 1)
+SOLO = ("--no-enable-prefix-caching", "--no-speculation", "--max-num-seqs", 1)
 CROWDED = ("--num-gpu-blocks-override", 64, "--swap-space", 0.05, "--speculative-model", "ngram")
 EXTRAS = [
     *({}, {"temperature": 0}, {"top_k": 20, "n": 2}, {"top_p": 0.8, "repetition_penalty": 1.2}),

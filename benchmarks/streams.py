@@ -22,7 +22,7 @@ def random_ids(count: int) -> list[int]:
 
 class Stepped:
     def __init__(self, model: str, **settings: object) -> None:
-        args = checked(EngineArgs(model, **settings))
+        args = checked(EngineArgs(model, **{"speculation": False} | settings))
         build = build_on_ranks if args.tensor_parallel_size > 1 else build_engine
         self.input_processor, self.engine, *_ = build(args)
         self.tokens: list[int] = []

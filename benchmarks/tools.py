@@ -77,5 +77,5 @@ async def compare(api: Api, pairs: int) -> None:
 
 if __name__ == "__main__":
     options = ApiOptions(enable_auto_tool_choice=True, tool_call_parser="hermes")
-    with Api(EngineArgs(SMALL, chat_template=str(TEMPLATE)), options) as opened:
+    with Api(EngineArgs(SMALL, chat_template=str(TEMPLATE), speculation=False), options) as opened:
         asyncio.run(compare(opened, int(sys.argv[1]) if sys.argv[1:] else 20))

@@ -32,7 +32,9 @@ async def generate(api: Api) -> list[dict]:
 
 
 async def main(model: str = SMALL) -> None:
-    with Api(EngineArgs(model, enable_prefix_caching=False), ApiOptions()) as api:
+    with Api(
+        EngineArgs(model, enable_prefix_caching=False, speculation=False), ApiOptions()
+    ) as api:
         verifier, ratios = Verifier(api), []
         for _ in range(ROUNDS):
             start, records = time.perf_counter(), await generate(api)

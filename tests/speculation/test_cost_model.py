@@ -78,7 +78,7 @@ def test_a_drafter_that_keeps_failing_is_seldom_asked():
 
 def test_drafts_give_way_to_load():
     lengths = [play(speculator_with(0.08, 0.7), streams)[0] for streams in (1, 4, 32)]
-    assert lengths == sorted(lengths, reverse=True) and lengths[-1] < 0.1
+    assert lengths == sorted(lengths, reverse=True) and lengths[-1] == 0
 
 
 def test_drafts_are_longer_on_a_machine_where_rows_are_cheap():
@@ -100,3 +100,10 @@ def test_a_drafter_that_was_given_up_on_gets_another_chance(cost):
     assert play(speculator)[0] < 0.5
     speculator.drafters[0].accuracy = 0.9
     assert play(speculator)[1] > 1.8
+
+
+def test_a_drafter_that_is_slower_than_its_size_says_is_found_out():
+    speculator = speculator_with(0.1, 0.8)
+    speculator.drafters[0].cost = 1.2
+    play(speculator)
+    assert play(speculator)[1] > 0.97

@@ -12,7 +12,7 @@ from scipy.special import erf
 from samebit import SamplingParams
 from samebit.loading import weight_cache
 from samebit.speculation import defaults
-from samebit.speculation.cost_model import StepCost
+from samebit.speculation.cost_model import MachineBalance, StepCost
 from tests.support.answers import internals
 from tests.support.checkpoints import numbers, tiny_shapes
 
@@ -20,7 +20,10 @@ from tests.support.checkpoints import numbers, tiny_shapes
 @contextmanager
 def eager_drafting():
     """As if drafts were free. With tiny models they seldom pay, and would then go untested."""
-    with mock.patch.object(StepCost, "pays", return_value=True):
+    with (
+        mock.patch.object(StepCost, "pays", return_value=True),
+        mock.patch.object(MachineBalance, "is_loaded", return_value=False),
+    ):
         yield
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from samebit.speculation.drafter import DraftToken
 
 # The fraction of all time that may go to unprofitable drafts, to notice when they improve.
-PROBE_SHARE = 0.02
+PROBE_SHARE = 0.015
 # A new drafter's first drafts are all verified, because its acceptance rate is unknown. The trial
 # lasts for this many drafts, or as many as this cost buys.
 TRIAL_DRAFTS, TRIAL_COST = 8, 2.0
@@ -27,7 +27,7 @@ class MachineBalance:
     """
 
     _CANDIDATES = tuple(1.5 * 1.15**power for power in range(28))
-    _INITIAL_ROWS = 4.0
+    _INITIAL_ROWS = 6.0
 
     def __init__(self) -> None:
         self._errors = {
@@ -36,6 +36,10 @@ class MachineBalance:
         self._previous: tuple[int, int, float] | None = None
         self._drafted_steps, self._plain_step_interval = 0, 8
         self.rows = self._INITIAL_ROWS
+
+    def is_loaded(self, rows: int) -> bool:
+        """Whether a step of so many rows is mostly arithmetic, which no draft can save."""
+        return rows > 1.5 * self.rows
 
     @property
     def needs_plain_step(self) -> bool:

@@ -76,7 +76,8 @@ class Speculator:
         if self._paused_steps:
             self._paused_steps -= 1
             return {}
-        if not room or (self._balance.needs_plain_step and rows == len(room)):
+        is_plain = self._balance.needs_plain_step and rows == len(room)
+        if is_plain or not room or self._balance.is_loaded(rows):
             return {}
         try:
             return self._draft(room, StepCost(rows, self._balance.rows))
@@ -237,7 +238,9 @@ class Speculator:
         }
         if gains and step_cost.pays(sum(gains.values()), len(gains), self._round_cost(len(gains))):
             return list(gains)
-        if not (is_first and chances) or self._probe_credit < 0:
+        count = len(chances)
+        could_pay = count and step_cost.pays(_NEARLY_SURE * count, count, self._round_cost(count))
+        if not (is_first and could_pay) or self._probe_credit < 0:
             return []
         cheapest = min(backlogs, key=backlogs.__getitem__)
         self._probe_credit -= self._round_cost(1) + backlogs[cheapest]

@@ -72,7 +72,7 @@ class SuffixDrafter(Drafter):
     what others have generated.
     """
 
-    lookup_seconds = 1e-4
+    lookup_seconds = 2e-4
 
     def __init__(self, *, shares_replies: bool) -> None:
         self._shares_replies = shares_replies
