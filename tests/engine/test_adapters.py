@@ -9,6 +9,7 @@ from samebit import LLM, AsyncEngineArgs, AsyncLLM, InvalidRequestError, LoRAReq
 from samebit.engine.inputs import adapters
 from tests.support.adapters import adapter_tensors, write_adapter
 from tests.support.answers import answer, internals, token_ids
+from tests.support.checkpoints import numbers
 from tests.support.stepping import Turnstile
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -148,6 +149,16 @@ def test_an_abort_reaches_a_request_whose_adapter_is_still_loading(tiny, tmp_pat
 def test_a_path_that_leads_nowhere_is_refused(llm, path):
     with pytest.raises(InvalidRequestError, match="folder"):
         adapted(llm, path)
+
+
+def test_an_adapters_tensors_for_an_mtp_head_change_nothing(llm, tmp_path):
+    extra = {"base_model.model.mtp.layers.0.mlp.down_proj.lora_A.weight": numbers("mtp", 5, 139)}
+    folders = [
+        write_adapter(tmp_path / "plain"),
+        write_adapter(tmp_path / "mtp", tensors=adapter_tensors("a") | extra),
+    ]
+    outputs = (llm.generate("a", lora_request=LoRARequest("a", 1, own))[0] for own in folders)
+    assert len({output.system_fingerprint for output in outputs}) == 1
 
 
 def test_a_target_that_matches_no_layer_is_named(llm, tmp_path, caplog):

@@ -1,5 +1,6 @@
 """A start from the weight cache gives the same fingerprint and bits as one from the files."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -12,13 +13,14 @@ import numpy as np
 import pytest
 
 from samebit import LLM, EngineDeadError
+from samebit.backends.cpu import machine
 from samebit.cli.main import run as command
-from samebit.loading import file_watch
+from samebit.loading import file_watch, weight_cache
 from samebit.loading.weights import WeightLoader
 from tests.support.answers import answer, few_requests, run
 from tests.support.checkpoints import tiny_config, tiny_tensors, write_checkpoint
 from tests.support.damage import DAMAGE, entries, fill_the_disk
-from tests.support.drafters import tiny_models_count
+from tests.support.drafters import ready, tiny_models_count
 from tests.support.ggufs import WIDE, write_mixed_gguf
 from tests.support.packed import write_packed
 from tests.support.quantized import quantize
@@ -125,6 +127,37 @@ def test_rehashing_finds_a_change_that_the_file_system_hides(tiny, tmp_path, mon
     assert start(model) == (old, False)
     new, _ = start(model, rehash_weights=True)
     assert new[0] != old[0] and start(model) == (new, False)
+
+
+def test_changed_vectors_show_a_change_that_the_file_system_hides(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(file_watch, "_stamp", lambda _: file_watch._Stamp(1, 1, 1, 1))
+    start(model := shutil.copytree(tiny, tmp_path / "model"))
+    write_checkpoint(model, tensors={name: -x for name, x in tiny_tensors(tiny_config()).items()})
+    new, _ = start(model, weight_cache="off")
+    assert [start(model), start(model)] == [(new, True), (new, False)]
+
+
+def test_a_process_whose_package_was_upgraded_stores_nothing(tiny, root, monkeypatch):
+    monkeypatch.setattr(weight_cache, "IMPORTED_NS", 0)
+    assert start(tiny)[1] and not entries(root)
+
+
+def test_mapped_weights_are_not_free_memory(tiny, root):
+    start(tiny)
+    host = mock.Mock(total=2**30, available=2**30)
+    with mock.patch("psutil.virtual_memory", return_value=host):
+        gc.collect()
+        before = machine.memory().available_bytes
+        with LLM(tiny, speculation=False):
+            assert before - machine.memory().available_bytes == entries(root)[0].stat().st_size
+
+
+def test_the_drafters_copy_never_evicts_its_model(tiny, root):
+    start(tiny)
+    (entry,) = entries(root)
+    with LLM(tiny, weight_cache_gib=1.05 * entry.stat().st_size / 2**30) as llm:
+        ready(llm)
+    assert entries(root) == [entry]
 
 
 def test_verify_always_hashes_the_files(tiny, tmp_path):

@@ -62,6 +62,33 @@ def test_the_files_keep_their_names_and_contents(
     assert hashlib.sha256(files).hexdigest()[:16] == digest
 
 
+@pytest.mark.parametrize("family", KINDS)
+def test_a_hit_in_memory_writes_missing_files_again(tiny_models, root, family, monkeypatch):
+    monkeypatch.setattr("samebit.cache.disk.RETRY_SECONDS", 0)
+    with LLM(model := tiny_models[family], kv_cache_dir=root, max_num_batched_tokens=48) as llm:
+        (cold,) = llm.generate(PROMPT, PARAMS)
+        internals(llm).runner.caches.files.flush()
+        assert command(["cache", "clear", "--kv-cache-dir", str(root / "kv-v1")]) == 0
+        assert not entries(root)
+        llm.generate(PROMPT, PARAMS)
+    assert restart(model, root) == (128, [answer(cold)])
+
+
+def test_a_longer_prompt_does_not_evict_its_own_beginning(tiny, root):
+    restart(tiny, root, PROMPT[:70])
+    restart(tiny, root, token_ids(1, 140))
+    limit = sum(path.stat().st_size for path in entries(root)) / 2**30
+    assert [restart(tiny, root, kv_cache_dir_gib=limit)[0] for _ in range(2)] == [64, 128]
+
+
+def test_files_that_others_could_write_are_neither_read_nor_deleted(tiny, root, caplog):
+    _, expected = restart(tiny, root)
+    for path in (root / "kv-v1", *(stored := entries(root))):
+        path.chmod(0o770)
+    assert restart(tiny, root) == (0, expected)
+    assert entries(root) == stored and "chmod -R go-w" in caplog.text
+
+
 def test_running_engines_share_the_folder(tiny, root):
     with LLM(tiny, kv_cache_dir=root) as first, LLM(tiny, kv_cache_dir=root) as second:
         (cold,) = first.generate(PROMPT, PARAMS)

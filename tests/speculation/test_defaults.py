@@ -47,6 +47,7 @@ def chosen(model, caplog, **settings):
             "3 tokens with suffix lookup and a",
         ),
         ("llama", {"spec_method": "eagle3"}, "16 tokens with suffix lookup and a 4-bit"),
+        ("llama", {"spec_method": "eagle3", "spec_tokens": 2}, "2 tokens with suffix lookup and"),
         ("llama", {"spec_method": "suffix"}, "16 tokens with suffix lookup."),
         ("llama", {"spec_method": "ngram"}, "8 tokens with n-gram lookup."),
         (

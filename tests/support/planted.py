@@ -67,7 +67,6 @@ def vllm_9441(model):
             return result._replace(chunks=tuple(map(recovered, plan.chunks, result.chunks)))
 
         # That server drafted for every request in every step, to a fixed length.
-        engine.speculator._acceptance.trials_left = 0
         with (
             eager_drafting(),
             mock.patch.object(MachineBalance, "needs_plain_step", False),

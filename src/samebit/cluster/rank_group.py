@@ -45,7 +45,7 @@ class RankGroup:
         self.keeps_hidden = False
         self.ranks = ranks
         self._installed: set[str] = set()
-        self._uses_disk, self._must_flush = bool(args.kv_cache_dir), False
+        self._must_flush = False  # whether the ranks are idle, and may be writing to a cache
         infos: list[RankInfo] = ranks.call("open", __version__, portable(args), settings)
         for other in {rank.arithmetic for rank in infos} - {arithmetic}:
             raise ConfigError(
@@ -58,6 +58,7 @@ class RankGroup:
     def load(self, plan: MemoryPlan) -> tuple[LoadResult, Self]:
         address, *_ = self.ranks.call("listen")
         shards: list[LoadResult] = self.ranks.call("load", address, plan)
+        self._must_flush = True
         weight_bytes = sum(shard.costs.weight_bytes for shard in shards)
         costs = shards[0].costs.model_copy(update={"weight_bytes": weight_bytes})
         digests = [digests for shard in shards for digests in shard.digests]
@@ -77,7 +78,7 @@ class RankGroup:
         results: list[StepResult] = self.ranks.call(
             "compute", plan, failed_transfers, self.keeps_hidden
         )
-        self._must_flush = self._uses_disk
+        self._must_flush = True
         chunks = zip(*(result.chunks for result in results), strict=True)
         return results[0]._replace(chunks=tuple(min(same, key=_worst_first) for same in chunks))
 

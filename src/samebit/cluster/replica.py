@@ -90,7 +90,7 @@ class Replica:
         self, version: str, args: EngineArgs, rank_placements: Sequence[RankPlacement]
     ) -> ReplicaInfo:
         require_version(version)
-        self._stop()
+        self.stop()
         assignment, ranks = rank_placements[0].assignment, args.tensor_parallel_size
         args = replace(args, disable_log_stats=True, disable_log_requests=True)
         if len(rank_placements) > 1:
@@ -140,15 +140,16 @@ class Replica:
             [*zip(dispatch_ids, (d[1:] for d in deltas), strict=True)], state.engine.stats.load()
         )
 
+    def stop(self) -> None:
+        """Closes the engine, which finishes its writes to the caches on disk."""
+        state, self._state = self._state, None
+        if state:
+            state.engine.close()
+
     def _require_state(self) -> _ReplicaState:
         if self._state is None:
             raise EngineDeadError("Its process has been restarted.")
         return self._state
-
-    def _stop(self) -> None:
-        state, self._state = self._state, None
-        if state:
-            state.engine.close()
 
 
 def pack_request(request: Request, adapter_data: object, **changes: Any) -> ReplicaRequest:

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 HEARTBEAT_TIMEOUT_SECONDS = 10  # a replica that is silent for this long counts as dead
 _RETRY_SECONDS, _SLOW_RETRY_SECONDS = 0.5, 30
+_STOP_SECONDS = 30  # for its writes to the caches on disk
 
 Event: TypeAlias = ReplicaOutputs | Literal["up", "down"]
 
@@ -81,6 +82,8 @@ class ReplicaSupervisor:
 
     def close(self) -> None:
         self._closed.set()
+        if self.is_up:
+            ray.wait([self._actor.stop.remote()], timeout=_STOP_SECONDS)
         ray.kill(self._actor)
         if self._thread:
             self._thread.join()

@@ -27,13 +27,21 @@ _FOOTER = struct.Struct(f"<Q16s{len(_MAGIC)}s")
 _MAX_TRAILER_BYTES = 2**28
 _SPAN_BYTES = 2**27  # each span of the payload has a checksum, so that threads can share the work
 _WRITE_BYTES = 2**23  # whole, aligned huge pages let Linux cache the file in huge pages
+REMEDY = "If you trust it, make it yours with chown -R and chmod -R go-w"
+
+_mappings = weakref.WeakSet[mmap.mmap]()
 
 
 class BadEntryError(OSError):
-    """A file is not a whole entry of this user, or not the one that its name says."""
+    """A file is not a whole entry, or not the one that its name says."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(0, f"a file {problem}")
+
+
+def mapped_bytes() -> int:
+    """The size of the entries that this process maps. Linux counts their pages as free."""
+    return sum(map(len, _mappings))
 
 
 def write_entry(
@@ -73,9 +81,9 @@ class Entry:
         weakref.finalize(self, os.close, self._descriptor)
         self._status = status = os.fstat(self._descriptor)
         is_private = status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022
-        if not (stat.S_ISREG(status.st_mode) and is_private):
-            raise BadEntryError("could have been written by another user")
-        if (end := status.st_size - _FOOTER.size) < 0:
+        if not is_private:
+            raise PermissionError(0, f"a file could have been written by another user. {REMEDY}")
+        if (end := status.st_size - _FOOTER.size) < 0 or not stat.S_ISREG(status.st_mode):
             raise BadEntryError("is cut short")
         footer = os.pread(self._descriptor, _FOOTER.size, end).ljust(_FOOTER.size)
         length, checksum, magic = _FOOTER.unpack(footer)
@@ -99,7 +107,7 @@ class Entry:
 
     def map(self, executor: Executor) -> tuple[Bytes, list[Future[None]]]:
         """Maps the payload, and starts the checks that must all succeed before it is used."""
-        mapped = mmap.mmap(self._descriptor, 0, prot=mmap.PROT_READ)
+        _mappings.add(mapped := mmap.mmap(self._descriptor, 0, prot=mmap.PROT_READ))
         with suppress(OSError):
             mapped.madvise(mmap.MADV_HUGEPAGE)
         payload = np.frombuffer(mapped, np.uint8)[: self.size]

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samebit.disk.entry import BadEntryError, Bytes, Entry, write_entry
+from samebit.disk.entry import REMEDY, BadEntryError, Bytes, Entry, write_entry
 
 logger = logging.getLogger(__name__)
 
@@ -72,15 +72,24 @@ class CacheFolder:
                 os.utime(path, ns=(now - 1000 * index, os.stat(path).st_mtime_ns))  # noqa: PTH116
 
     def write(
-        self, name: str, pieces: Iterable[Bytes], size_bytes: int, facts: Mapping[str, Any]
+        self,
+        name: str,
+        pieces: Iterable[Bytes],
+        size_bytes: int,
+        facts: Mapping[str, Any],
+        kept: str | None = None,
     ) -> bool:
-        """Stores `pieces`, unless it is there with these facts. Returns False on a failure."""
+        """Stores `pieces`, unless it is there with these facts. Returns False on a failure.
+
+        The entry `kept` is not evicted for it.
+        """
         try:
             with self._locked():
                 entry = self.open(name)
                 if not (entry and entry.facts == json.loads(json.dumps(facts))):
                     (self.path / name).unlink(missing_ok=True)
-                    self._add(name, pieces, size_bytes, facts)
+                    (self.path / _DRAFT).unlink(missing_ok=True)  # a killed writer leaves one
+                    self._add(name, pieces, facts, self._make_room(size_bytes, kept))
         except OSError as error:
             self._report(error)
             return False
@@ -115,15 +124,12 @@ class CacheFolder:
         self.path.mkdir(0o700, exist_ok=True)
         status = self.path.stat()
         if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-            raise PermissionError(0, "another user can write to the folder")
+            raise PermissionError(0, f"another user can write to the folder. {REMEDY}")
         with FileLock(self.path / _LOCK, timeout=_LOCK_SECONDS, mode=0o600):
             yield
 
-    def _add(
-        self, name: str, pieces: Iterable[Bytes], size_bytes: int, facts: Mapping[str, Any]
-    ) -> None:
-        (draft := self.path / _DRAFT).unlink(missing_ok=True)  # a killed writer leaves one
-        used = self._make_room(size_bytes)
+    def _add(self, name: str, pieces: Iterable[Bytes], facts: Mapping[str, Any], used: int) -> None:
+        draft = self.path / _DRAFT
         try:
             with open(draft, "xb", opener=_private) as file:
                 write_entry(file, name, pieces, facts)
@@ -133,7 +139,7 @@ class CacheFolder:
         finally:
             draft.unlink(missing_ok=True)
 
-    def _make_room(self, size_bytes: int) -> int:
+    def _make_room(self, size_bytes: int, kept: str | None) -> int:
         """Evicts entries until `size_bytes` more fit. Returns the size of the others.
 
         The tally saves listing the folder for each write. Files may be copied in or deleted, so a
@@ -147,20 +153,24 @@ class CacheFolder:
                 return used
         files, self._has_counted = self.files(), True
         used = sum(file.size_bytes for file in files)
-        if size_bytes > (limit := min(self._max_bytes, used + spare)):
-            is_limit = size_bytes > self._max_bytes
+        least = size_bytes + sum(file.size_bytes for file in files if file.name == kept)
+        if least > (limit := min(self._max_bytes, used + spare)):
+            is_limit = least > self._max_bytes
             raise OSError(
                 0, "an entry exceeds its limit" if is_limit else "the disk is nearly full"
             )
         if used + size_bytes > limit:
             for file in files:  # to nine tenths, so that the next writes need no listing
-                if used + size_bytes > limit - limit // 10:
+                if used + size_bytes > limit - limit // 10 and file.name != kept:
                     (self.path / file.name).unlink(missing_ok=True)
                     used -= file.size_bytes
         return used
 
     def _report(self, error: OSError) -> None:
         cause = error.strerror or "another process keeps it locked"
+        cause = (
+            "a part of that path is not a folder" if isinstance(error, FileExistsError) else cause
+        )
         if cause not in self._reported:
             self._reported.add(cause)
             logger.warning("%s in %s: %s. That costs only time.", self._title, self.path, cause)

@@ -19,5 +19,7 @@ def kv_folder(root: str, max_gib: float = 0) -> CacheFolder:
 
 
 def _folder(root: str, name: str, max_gib: float, title: str) -> CacheFolder:
-    path = Path(os.path.expanduser(root), name).absolute()
+    """`root` may also be the cache's own subfolder, which is what messages show."""
+    path = Path(os.path.expanduser(root)).absolute()
+    path = path if path.name == name else path / name
     return CacheFolder(path, int(max_gib * 2**30), title)

@@ -18,7 +18,7 @@ from samebit.loading.digests import whole_digest
 from samebit.loading.file_watch import FileWatch
 from samebit.loading.files import read_json
 from samebit.loading.model_config import validated
-from samebit.loading.names import text_tensors
+from samebit.loading.names import DRAFT_HEAD, text_tensors
 from samebit.loading.weights import WeightLoader, listed
 
 logger = logging.getLogger(__name__)
@@ -90,6 +90,7 @@ def _read_adapter(
     if not (folder / WEIGHTS_FILE).is_file():
         raise ModelError(f"{folder} has no {WEIGHTS_FILE}. Weights are read from safetensors only.")
     tensors = text_tensors(read_safetensors(folder / WEIGHTS_FILE), is_wrapped=True)
+    tensors = {name: own for name, own in tensors.items() if not name.startswith(DRAFT_HEAD)}
     if routed := [tensor.spelling for name, tensor in tensors.items() if _EXPERT.search(name)]:
         raise ModelError(f"It trains experts or their router ({listed(routed, 1)}). {_MERGE}")
     # Patterns in the config spell modules as the adapter's tensors do, within any wrapper.

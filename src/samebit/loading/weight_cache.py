@@ -3,7 +3,8 @@
 import hashlib
 import json
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -20,6 +21,7 @@ from samebit.disk.entry import Bytes, Entry
 from samebit.disk.folder import CacheFolder
 from samebit.errors import EngineDeadError
 from samebit.loading.sharding import ShardedMatrix
+from samebit.version import IMPORTED_NS
 
 MIN_BYTES = 2**24  # smaller models load as quickly without the cache
 _CLOSE_SECONDS = 10.0  # how long closing waits for an entry that is being written
@@ -51,6 +53,7 @@ class CachedMatrices:
         self.name = hashlib.sha256(json.dumps(named).encode()).hexdigest()
         self.title = title
         self._facts = {"title": f"{title}, for {weight_cache.kernel_set}", "source": source}
+        self._parent: str | None = None  # an entry that this one must not evict
         self._entry: Entry | None = None
         self._checking: tuple[Bytes, list[Future[None]]] | None = None
         self._is_mapped = False
@@ -60,7 +63,9 @@ class CachedMatrices:
     def derived(self, what: str, identity: object) -> "CachedMatrices":
         """Returns the entry of other matrices that are made from the same source."""
         named = [self.name, what, identity]
-        return CachedMatrices(self.cache, f"{what} of {self.title}", named, self._facts["source"])
+        own = CachedMatrices(self.cache, f"{what} of {self.title}", named, self._facts["source"])
+        own._parent = self.name
+        return own
 
     def begin(self, threads: int) -> None:
         """Starts to check the entry on other threads, if there is one for this source."""
@@ -71,10 +76,15 @@ class CachedMatrices:
                 self._checking = entry.map(executor)
             executor.shutdown(wait=False)
 
-    def load(self, matrices: Mapping[str, Matrix]) -> dict[str, Any] | None:
-        """Fills and finalizes all `matrices`, and returns the stored facts, or else None."""
+    def load(
+        self, matrices: Mapping[str, Matrix], agrees: Callable[[Any], bool] = lambda _: True
+    ) -> dict[str, Any] | None:
+        """Fills and finalizes all `matrices`, and returns the stored facts, or else None.
+
+        `agrees` may refuse the entry by those facts.
+        """
         checking, self._checking = self._checking, None
-        if not (self._entry and checking):
+        if not (self._entry and checking and agrees(self._entry.facts["own"])):
             return None
         payload, checks = checking
         try:
@@ -124,7 +134,7 @@ class CachedMatrices:
             places[name] = (start, size)
         facts = self._facts | {"places": places, "own": own}
         with suppress(_AbandonedError):
-            self._folder.write(self.name, self._while_open(pieces), size, facts)
+            self._folder.write(self.name, self._while_open(pieces), size, facts, self._parent)
 
     def _while_open(self, pieces: list[Bytes]) -> Iterator[Bytes]:
         for piece in pieces:
@@ -137,12 +147,24 @@ def _native_of(matrix: Matrix) -> _native.Matrix:
     return native_matrix(matrix.own if isinstance(matrix, ShardedMatrix) else matrix)
 
 
+def has_been_upgraded() -> bool:
+    """Whether the code on disk is newer than what runs, which its digest would then misname."""
+    with suppress(OSError):
+        return any(IMPORTED_NS < own.stat().st_ctime_ns <= time.time_ns() for own in _code_files())
+    return True
+
+
+def _code_files() -> list[Path]:
+    package, folders = Path(__file__).parents[1], ("backends", "loading", "models")
+    sources = sorted(path for own in folders for path in (package / own).rglob("*.py"))
+    return [Path(_native.__file__), package / "version.py", *sources]
+
+
 @cache
 def _code_digest() -> str:
     """Covers the code that makes matrices, so that no other build reads this one's entries."""
-    package, hasher = Path(__file__).parents[1], xxh3_128()
-    sources = [path for own in ("loading", "models") for path in (package / own).rglob("*.py")]
-    for path in (Path(_native.__file__), package / "version.py", *sorted(sources)):
+    hasher = xxh3_128()
+    for path in _code_files():
         with suppress(OSError):
             hasher.update(path.read_bytes())
     return hasher.hexdigest()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -186,7 +187,7 @@ class WeightLoader:
 
         Call it once the model is built. `settings` has all else that decides their contents.
         """
-        if self.size_bytes >= weight_cache.MIN_BYTES:
+        if self.size_bytes >= weight_cache.MIN_BYTES and not weight_cache.has_been_upgraded():
             files = {str(file.path.resolve()): file.version for file in self._files}
             identity = [sorted(files), settings, list(self._plan.readers)]
             self.cached = CachedMatrices(cache, title, identity, files)
@@ -202,10 +203,7 @@ class WeightLoader:
         with ExitStack() as stack:
             for file in self._files if closes_files else ():
                 stack.enter_context(file)
-            if stored := self.cached and self.cached.load(matrices):
-                for name, reader in readers.items():
-                    if reader.size_bytes and name not in matrices:  # a vector
-                        stored[name] = list(reader.read().items())
+            if stored := self.cached and self.cached.load(matrices, self._vectors_agree):
                 return {name: dict(slabs) for name, slabs in stored.items()}
             executor = ThreadPoolExecutor(min(threads, MAX_READERS))
             stack.callback(executor.shutdown, cancel_futures=True)
@@ -216,6 +214,12 @@ class WeightLoader:
         if self.cached:
             self.cached.store(matrices, {name: [*own.items()] for name, own in digests.items()})
         return digests
+
+    def _vectors_agree(self, digests: Mapping[str, Any]) -> bool:
+        """Reads the vectors, which are not cached. They show a change that stamps hide."""
+        readers = self._plan.readers.items()
+        vectors = ((name, own) for name, own in readers if own.size_bytes and not own.matrix)
+        return all(own.read() == dict(digests[name]) for name, own in vectors)
 
     def _read_one(self, name: str) -> SlabDigests:
         reader = self._plan.readers[name]

@@ -1,6 +1,7 @@
 """Allocates every kind of cache to sequences, reusing the prefix cache where possible."""
 
 from collections.abc import Collection, Mapping
+from itertools import product
 
 from samebit.cache.disk import DiskTier
 from samebit.cache.keys import BlockKey
@@ -109,6 +110,11 @@ class BlockTables:
             return False
         sequence.restores = tuple(t for own in self.managers for t in own.attach(sequence, keys))
         sequence.num_computed_tokens = hit * self.block_size
+        if self._disk:
+            self._disk.mark_used([*self._caches], keys)  # or its own new blocks could evict them
+            for (kind, cache), key in product(self._caches.items(), keys):
+                if (block := cache.pool.find(key)) is not None:
+                    self._disk.refill(kind, block, key)
         ids = sequence.prompt.token_ids
         ends = [ids.index(token) for token in self._message_end_ids if token in ids]
         sequence.checkpoints |= {seen * self.block_size, min(ends, default=0)}

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from samebit.backends.base import Memory
+from samebit.disk.entry import mapped_bytes
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -64,7 +65,9 @@ def memory(sharers: int = 1) -> Memory:
     """Returns the tightest limit. `sharers` processes split the machine's, but not a `ulimit`."""
     host = psutil.virtual_memory()
     shared = [Memory(host.total, host.available), *_cgroup_limits()]
-    limits = [Memory(total // sharers, left // sharers) for total, left in shared]
+    limits = [
+        Memory(total // sharers, (left - mapped_bytes()) // sharers) for total, left in shared
+    ]
     limits += _process_limits()
     total, available = map(min, zip(*limits, strict=True))
     return Memory(total, max(0, available))

@@ -56,7 +56,8 @@ def speculative_config(args: EngineArgs) -> SpeculativeConfig | None:
             f"samebit lacks that form of the drafting method {brief(method)}. It drafts in its "
             "default way, and gives the same answers."
         )
-        return SpeculativeConfig()
+        given = {key: given[key] for key in given.keys() & {"num_speculative_tokens"}}
+        method = ""
     given |= {"method": "mtp"} if method.endswith("mtp") else {}
     with _SCREEN.options(given, SpeculativeConfig.model_fields) as kept:
         try:

@@ -1,5 +1,6 @@
 """Loads a model's weights and allocates its KV cache, in this process or on several ranks."""
 
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -81,7 +82,7 @@ class LocalWorker:
             config = settings.config.model_dump(mode="json")
             decisive = [
                 config,
-                repr(settings.layout),
+                pickle.dumps(settings.layout).hex(),  # `repr` would shorten its patterns
                 repr(settings.pooling),
                 args.quantization,
                 shard,
