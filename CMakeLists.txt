@@ -42,6 +42,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/matrix_image.cpp
   csrc/pages.cpp
   csrc/program.cpp
+  csrc/resize.cpp
   csrc/rotary.cpp
   csrc/sampler.cpp
   csrc/tensors.cpp

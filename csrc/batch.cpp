@@ -34,7 +34,7 @@ void SlotTables::add(const ChunkInput& input, const BlockTable& table, int block
   chunks.push_back({first_row, count, input.start, runs.data(), static_cast<int>(runs.size())});
 }
 
-Batch::Batch(const std::vector<ChunkInput>& inputs, int block_size, int width) {
+Batch::Batch(const std::vector<ChunkInput>& inputs, int block_size, int width, int feature_width) {
   require(!inputs.empty(), "a batch needs a chunk");
   require(block_size > 0, "block_size must be positive");
   for (const ChunkInput& input : inputs) {
@@ -45,7 +45,9 @@ Batch::Batch(const std::vector<ChunkInput>& inputs, int block_size, int width) {
     full_.add(input, input.blocks, block_size);
     if (input.window) windowed_.add(input, *input.window, block_size);
     add_states(input);
-    add_embeddings(input, width);
+    add_rows(input, input.embeddings, width, embeddings);
+    add_rows(input, input.images.features, feature_width, features);
+    add_geometry(input);
     add_adapter(input);
     rows_ += count;
     longest = std::max(longest, start + count);
@@ -84,15 +86,34 @@ void Batch::narrow() {
   rows_ = static_cast<int>(kept.size());
 }
 
-void Batch::add_embeddings(const ChunkInput& input, int width) {
+void Batch::add_geometry(const ChunkInput& input) {
+  const std::vector<int>& given = input.images.coordinates;
+  const int count = static_cast<int>(input.token_ids.size()), end = input.start + count;
+  require(given.empty() || given.size() == size_t(count) * kAxes, "a row lacks its coordinates");
+  require(std::ranges::all_of(given, [](int at) { return at >= 0; }), "a coordinate is negative");
+  coordinates.insert(coordinates.end(), given.begin(), given.end());
+  for (int position = input.start; position < end; ++position) {
+    if (given.empty()) coordinates.insert(coordinates.end(), kAxes, position);
+    two_way_ends.push_back(position + 1);
+  }
+  for (int done = 0; const auto& [first, last] : input.images.two_way) {
+    require(done <= first && first < last && last <= end, "an image is cut, or out of order");
+    for (int position = std::max(first, input.start); position < last; ++position)
+      two_way_ends[rows() + position - input.start] = last;
+    done = last;
+  }
+}
+
+void Batch::add_rows(const ChunkInput& input, const std::vector<EmbeddingRows>& given, int width,
+                     std::vector<EmbeddingRows>& placed) const {
   const size_t row_bytes = width * sizeof(float);
-  for (const auto& [position, data] : input.embeddings) {
+  for (const auto& [position, data] : given) {
     require(row_bytes > 0 && data.size() % row_bytes == 0,
             "prompt embeddings have the wrong width");
     require(position >= input.start &&
                 position - input.start + data.size() / row_bytes <= input.token_ids.size(),
             "prompt embeddings lie outside their chunk");
-    embeddings.push_back({rows() + position - input.start, data});
+    placed.push_back({rows() + position - input.start, data});
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "adapter.h"
 #include "kernel_set.h"
+#include "rotary.h"
 
 namespace samebit {
 
@@ -22,6 +23,14 @@ struct BlockTable {
   std::vector<int> blocks;
 };
 
+// What images add to a chunk.
+struct ImageInput {
+  std::vector<EmbeddingRows> features;  // the vision encoder's rows
+  std::vector<int> coordinates;         // [rows][kAxes] for RoPE, or empty for the positions
+  // Ranges of positions that see each other, in layers that allow it. Each ends within the chunk.
+  std::vector<std::pair<int, int>> two_way;
+};
+
 // One sequence's part of a step. The memory that it points to must outlive the step.
 struct ChunkInput {
   int start;
@@ -33,6 +42,7 @@ struct ChunkInput {
   std::vector<StateWrite> state_writes;
   std::vector<EmbeddingRows> embeddings;
   const Adapter* adapter;  // or null
+  ImageInput images;
 };
 
 // Consecutive rows that use one adapter.
@@ -57,8 +67,8 @@ struct SlotTables {
 
 // The rows of one forward pass, with block tables resolved to slots once for all layers.
 struct Batch {
-  // `width` is the width of prompt embeddings. `inputs` must outlive the batch.
-  Batch(const std::vector<ChunkInput>& inputs, int block_size, int width);
+  // `width` is that of prompt embeddings. `inputs` must outlive the batch.
+  Batch(const std::vector<ChunkInput>& inputs, int block_size, int width, int feature_width);
   Batch(const Batch&) = delete;
 
   int rows() const { return rows_; }
@@ -74,13 +84,18 @@ struct Batch {
   std::vector<int> token_ids, token_types, positions;  // [rows]
   std::vector<uint8_t> row_finite;                     // [rows]
   std::vector<StateView> states;                       // of the chunks that have any
-  std::vector<EmbeddingRows> embeddings;
+  std::vector<int> coordinates;                        // [rows][kAxes]
+  std::vector<int> two_way_ends;  // [rows]: the end of the positions that each may see
+  std::vector<EmbeddingRows> embeddings, features;
+  int part = 0, parts = 1;  // an encoder's attention does only this share of its work
   std::vector<AdaptedRows> adapted;
   int highest_state = 0;
   int longest = 0;  // the longest context
 
  private:
-  void add_embeddings(const ChunkInput& input, int width);
+  void add_rows(const ChunkInput& input, const std::vector<EmbeddingRows>& given, int width,
+                std::vector<EmbeddingRows>& placed) const;
+  void add_geometry(const ChunkInput& input);
   void add_adapter(const ChunkInput& input);
   void add_states(const ChunkInput& input);
 

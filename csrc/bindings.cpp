@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "program.h"
+#include "resize.h"
 #include "sampler.h"
 #include "scalar_math.h"
 
@@ -108,18 +109,22 @@ std::vector<std::optional<SamplerOutput>> sample(Device& device, const Matrix& h
 
 using PythonWindow = std::optional<std::pair<int, std::vector<int>>>;
 using PythonStates = std::pair<std::optional<int>, std::vector<std::pair<int, int>>>;
-using PythonChunk = std::tuple<int, std::vector<int>, std::optional<int>, std::vector<int>,
-                               PythonWindow, PythonStates, std::vector<std::pair<int, nb::bytes>>,
-                               std::optional<std::shared_ptr<Adapter>>>;
+using PythonRows = std::vector<std::pair<int, nb::bytes>>;
+using PythonImages = std::tuple<PythonRows, std::vector<int>, std::vector<std::pair<int, int>>>;
+using PythonChunk =
+    std::tuple<int, std::vector<int>, std::optional<int>, std::vector<int>, PythonWindow,
+               PythonStates, PythonRows, std::optional<std::shared_ptr<Adapter>>,
+               std::optional<PythonImages>>;
 
 std::span<const std::byte> span_of(const nb::bytes& bytes) {
   return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
 }
 
 std::vector<int> run(Program& program, std::vector<PythonChunk> given, int block_size,
-                     std::vector<int> kept_rows) {
+                     std::vector<int> kept_rows, int stage, int part, int parts) {
   std::vector<ChunkInput> chunks;
-  for (auto& [start, token_ids, second_text, blocks, window, states, embeddings, adapter] : given) {
+  for (auto& [start, token_ids, second_text, blocks, window, states, embeddings, adapter, images] :
+       given) {
     ChunkInput& chunk = chunks.emplace_back();
     chunk.start = start, chunk.token_ids = std::move(token_ids);
     chunk.second_text = second_text;
@@ -131,9 +136,14 @@ std::vector<int> run(Program& program, std::vector<PythonChunk> given, int block
     for (const auto& [position, data] : embeddings)
       chunk.embeddings.push_back({position, span_of(data)});
     chunk.adapter = adapter ? adapter->get() : nullptr;
+    if (!images) continue;
+    auto& [features, coordinates, two_way] = *images;
+    chunk.images = {{}, std::move(coordinates), std::move(two_way)};
+    for (const auto& [position, data] : features)
+      chunk.images.features.push_back({position, span_of(data)});
   }
   const nb::gil_scoped_release released;
-  return program.run(chunks, block_size, std::move(kept_rows));
+  return program.run(chunks, block_size, std::move(kept_rows), {stage, part, parts});
 }
 
 using PythonTable = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -265,8 +275,30 @@ void bind_tensors(nb::module_& module) {
           nb::rv_policy::reference_internal);
 }
 
+template <class Byte>
+using Picture = nb::ndarray<Byte, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>;
+
+template <class Byte>
+Pixels<Byte> pixels_of(const Picture<Byte>& picture) {
+  return {picture.data(), static_cast<int>(picture.shape(0)), static_cast<int>(picture.shape(1))};
+}
+
+void bind_resize(nb::module_& module) {
+  nb::enum_<Filter>(module, "Filter")
+      .value("lanczos", Filter::kLanczos)
+      .value("bilinear", Filter::kBilinear)
+      .value("bicubic", Filter::kBicubic);
+  module.def(
+      "resize",
+      [](const Picture<const uint8_t>& from, const Picture<uint8_t>& to, Filter filter) {
+        resize(pixels_of(from), pixels_of(to), filter);
+      },
+      WithoutGil());
+}
+
 void bind_program(nb::module_& module) {
-  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<double>, double>());
+  nb::class_<Rotary>(module, "Rotary")
+      .def(nb::init<std::vector<double>, double, std::vector<int>>());
 
   nb::enum_<LookUp>(module, "LookUp")
       .value("token", LookUp::kToken)
@@ -291,7 +323,7 @@ void bind_program(nb::module_& module) {
       .def("rope", &Program::rope)
       .def("attention", &Program::attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
            "cache"_a, "window"_a.none(), "scale"_a.none(), "key_bias"_a.none(), "sinks"_a.none(),
-           "out"_a)
+           "is_two_way"_a, "out"_a)
       .def("gated_delta", &Program::gated_delta)
       .def("route", &Program::route, "logits"_a, "renormalizes"_a, "expert_scales"_a.none(),
            "routes"_a)
@@ -301,7 +333,11 @@ void bind_program(nb::module_& module) {
            [](Program& self, Program::BufferPtr x, PythonCollective function,
               Program::BufferPtr out) { self.collective(x, collective_from(function), out); })
       .def("narrow", &Program::narrow)
-      .def("run", &run);
+      .def("clamp", &Program::clamp)
+      .def("image_features", &Program::image_features)
+      .def("pause", &Program::pause)
+      .def("run", &run, "chunks"_a, "block_size"_a, "kept_rows"_a, "stage"_a = 0, "part"_a = 0,
+           "parts"_a = 1);
 }
 
 }  // namespace
@@ -335,4 +371,5 @@ NB_MODULE(_native, module) {
 
   bind_tensors(module);
   bind_program(module);
+  bind_resize(module);
 }

@@ -60,6 +60,8 @@ void Program::encoder_attention(BufferPtr queries, BufferPtr keys, BufferPtr val
         .reach = distance_bias ? static_cast<int>(distance_bias->size() / heads / 2) : 0,
         .chunks = chunks.data(),
         .chunk_count = static_cast<int>(chunks.size()),
+        .part = batch.part,
+        .parts = batch.parts,
     };
     lock.kernels.encoder_attention(lock.pool, args);
   });

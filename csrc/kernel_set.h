@@ -147,6 +147,7 @@ struct AttentionArgs {
   const ChunkView* chunks;
   int chunk_count;
   const int* row_positions;  // [rows]
+  const int* row_ends;       // [rows]: the end of the positions that each sees, or null if causal
   const int* row_slots;      // [rows]
   uint8_t* row_finite;       // [rows], cleared where a key or value is not finite
 };
@@ -161,6 +162,7 @@ struct EncoderAttentionArgs {
   int reach;
   const ChunkView* chunks;
   int chunk_count;
+  int part, parts;  // it does only this share of the work
 };
 
 // A recurrent state is [value head][history, then memory]. The history is the inputs of the head's

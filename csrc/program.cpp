@@ -127,6 +127,39 @@ void Program::scale(BufferPtr x, double factor, BufferPtr out) {
   });
 }
 
+void Program::clamp(BufferPtr x, float low, float high, BufferPtr out) {
+  for (const BufferPtr& buffer : {x, out}) expect(buffer, out->width);
+  push_row_op(out->width, [=](int row) {
+    std::transform(x->row(row), x->row(row + 1), out->row(row),
+                   [=](float value) { return std::min(std::max(value, low), high); });
+  });
+}
+
+void Program::image_features(BufferPtr x, int part, int parts, BufferPtr out) {
+  for (const BufferPtr& buffer : {x, out}) expect(buffer, out->width);
+  const size_t width = out->width;
+  require(0 <= part && part < parts && (!feature_width_ || feature_width_ == parts * out->width),
+          "the image's parts do not fit");
+  feature_width_ = parts * out->width;
+  push(
+      [=, add = find_kernel(device_->kernels.elementwise, "add")](const DeviceLock&, Batch& batch) {
+        if (x != out) std::copy_n(x->data(), batch.rows() * width, out->data());
+        for (auto [row, data] : batch.features) {
+          for (; !data.empty(); ++row, data = data.subspan(parts * width * sizeof(float))) {
+            const float* own = reinterpret_cast<const float*>(data.data()) + part * width;
+            if (part == 0) std::copy_n(own, width, out->row(row));
+            if (part > 0) add(out->row(row), own, out->width, out->row(row));
+          }
+        }
+      });
+}
+
+void Program::pause(BufferPtr x) {
+  expect(x, x->width);
+  push([](const DeviceLock&, Batch&) {});
+  stage_starts_.push_back(ops_.size());
+}
+
 void Program::columns(BufferPtr x, int start, int count, int period, BufferPtr out) {
   require(start >= 0 && count > 0 && period >= count && start <= period - count &&
               x->width % period == 0,
@@ -143,14 +176,15 @@ void Program::rotations(std::shared_ptr<Rotary> rotary, BufferPtr out) {
   expect(out, rotary->head_dim());
   push([=](const DeviceLock& lock, Batch& batch) {
     lock.pool.run(batch.rows(), 0, [&](int row, std::byte*) {
-      rotary->write(batch.positions[row], out->data() + size_t(row) * out->width, 1);
+      rotary->write(&batch.coordinates[size_t(row) * kAxes], out->data() + size_t(row) * out->width,
+                    1);
     });
   });
 }
 
-void Program::rope(BufferPtr x, BufferPtr rotations, int head_dim, BufferPtr out) {
+void Program::rope(BufferPtr x, BufferPtr rotations, int head_dim, int first, BufferPtr out) {
   const int rotated = rotations->width;
-  require(rotated % 2 == 0 && rotated <= head_dim && x->width % head_dim == 0,
+  require(rotated % 2 == 0 && first >= 0 && first + rotated <= head_dim && x->width % head_dim == 0,
           "rotations must fit whole heads");
   expect(rotations, rotated);
   expect(x, out->width);
@@ -158,8 +192,10 @@ void Program::rope(BufferPtr x, BufferPtr rotations, int head_dim, BufferPtr out
   push_row_op(x->width, [=, rope = device_->kernels.rope](int row) {
     for (int head = 0; head < x->width; head += head_dim) {
       const float* given = x->row(row) + head;
-      rope(given, rotated, rotations->row(row), out->row(row) + head);
-      std::copy(given + rotated, given + head_dim, out->row(row) + head + rotated);
+      float* const own = out->row(row) + head;
+      std::copy_n(given, first, own);
+      rope(given + first, rotated, rotations->row(row), own + first);
+      std::copy(given + first + rotated, given + head_dim, own + first + rotated);
     }
   });
 }
@@ -167,7 +203,7 @@ void Program::rope(BufferPtr x, BufferPtr rotations, int head_dim, BufferPtr out
 void Program::attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
                         std::shared_ptr<KVLayer> cache, std::optional<int> window,
                         std::optional<double> scale, RotatedBias key_bias, Bias sinks,
-                        BufferPtr out) {
+                        bool is_two_way, BufferPtr out) {
   const int head_dim = cache->layout().head_dim, kv_width = cache->layout().heads * head_dim;
   require(queries->width % kv_width == 0, "query heads must be a multiple of KV heads");
   require(window.value_or(1) > 0, "a window must be positive");
@@ -202,6 +238,7 @@ void Program::attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
         .chunks = tables.chunks.data(),
         .chunk_count = static_cast<int>(tables.chunks.size()),
         .row_positions = batch.positions.data(),
+        .row_ends = is_two_way ? batch.two_way_ends.data() : nullptr,
         .row_slots = tables.row_slots.data(),
         .row_finite = batch.row_finite.data(),
     };
@@ -269,8 +306,12 @@ void Program::narrow(std::vector<BufferPtr> live) {
 }
 
 std::vector<int> Program::run(const std::vector<ChunkInput>& chunks, int block_size,
-                              std::vector<int> kept_rows) {
-  Batch batch(chunks, block_size, input_width_);
+                              std::vector<int> kept_rows, Piece piece) {
+  Batch batch(chunks, block_size, input_width_, feature_width_);
+  const size_t stage = piece.stage;
+  require(stage < stage_starts_.size() && 0 <= piece.part && piece.part < piece.parts,
+          "the program has no such piece");
+  batch.part = piece.part, batch.parts = piece.parts;
   require(batch.rows() <= capacity_, "the batch has more rows than the program");
   for (const bool has_window : {false, true}) {
     require(batch.tables(has_window).highest_slot < slots_[has_window],
@@ -292,8 +333,10 @@ std::vector<int> Program::run(const std::vector<ChunkInput>& chunks, int block_s
   batch.kept = std::move(kept_rows);
 
   const DeviceLock lock(*device_);
-  for (auto op = ops_.begin(); op != ops_.end() && batch.rows() > 0; ++op) (*op)(lock, batch);
-  if (!last_ops_.ops.empty())
+  const bool is_last = stage + 1 == stage_starts_.size();
+  const size_t end = is_last ? ops_.size() : stage_starts_[stage + 1];
+  for (size_t i = stage_starts_[stage]; i < end && batch.rows() > 0; ++i) ops_[i](lock, batch);
+  if (is_last && !last_ops_.ops.empty())
     lock.kernels.finish(lock.pool, {nullptr, batch.rows(), last_ops_.width, row_work(last_ops_)});
 
   std::vector<int> non_finite;

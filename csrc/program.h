@@ -44,16 +44,20 @@ class Program {
   // An `a` of width 1 stands for that value in every channel.
   void elementwise(const std::string& kind, BufferPtr a, BufferPtr b, BufferPtr out);
   void scale(BufferPtr x, double factor, BufferPtr out);
+  void clamp(BufferPtr x, float low, float high, BufferPtr out);
+  // An image's rows have `parts` parts as wide as `x`. Part 0 replaces a row, and others are added.
+  void image_features(BufferPtr x, int part, int parts, BufferPtr out);
   // Takes `count` channels from `start` on, out of each run of `period` channels.
   void columns(BufferPtr x, int start, int count, int period, BufferPtr out);
   void rotations(std::shared_ptr<Rotary> rotary, BufferPtr out);
-  // Rotates the first channels of each head, and copies the rest.
-  void rope(BufferPtr x, BufferPtr rotations, int head_dim, BufferPtr out);
+  // Rotates some channels of each head, from `first` on, and copies the rest.
+  void rope(BufferPtr x, BufferPtr rotations, int head_dim, int first, BufferPtr out);
   // `key_bias` is a bias and the RoPE that rotated it. It is left out of the cache. Without keys
   // and values, it reads what an earlier op has written to the cache.
   void attention(BufferPtr queries, BufferPtr keys, BufferPtr values,
                  std::shared_ptr<KVLayer> cache, std::optional<int> window,
-                 std::optional<double> scale, RotatedBias key_bias, Bias sinks, BufferPtr out);
+                 std::optional<double> scale, RotatedBias key_bias, Bias sinks, bool is_two_way,
+                 BufferPtr out);
   // `filters` is [tap][channel]. The state's heads are the value heads from `first_head` on.
   void gated_delta(BufferPtr mixed, BufferPtr steps, BufferPtr strengths,
                    std::shared_ptr<StateLayer> state, int first_head, std::vector<float> filters,
@@ -76,10 +80,17 @@ class Program {
   void collective(BufferPtr x, Collective function, BufferPtr out);
   // From here on only the kept rows are computed. `live` are the buffers that later ops read.
   void narrow(std::vector<BufferPtr> live);
+  // Ends a stage. The stages of a batch are run one call at a time, in order.
+  void pause(BufferPtr x);
+
+  // A stage that is only an encoder's attention may run in several parts.
+  struct Piece {
+    int stage, part, parts;
+  };
 
   // Returns the rows whose keys or values were not finite.
   std::vector<int> run(const std::vector<ChunkInput>& chunks, int block_size,
-                       std::vector<int> kept_rows);
+                       std::vector<int> kept_rows, Piece piece);
 
  private:
   using DeviceLock = Device::DeviceLock;
@@ -102,13 +113,14 @@ class Program {
 
   std::shared_ptr<Device> device_;
   int capacity_;
-  int input_width_ = 0;
+  int input_width_ = 0, feature_width_ = 0;
   // The tightest bounds among the ops. `slots_` is for layers without and with a window.
   int vocabulary_ = INT_MAX, slots_[2] = {INT_MAX, INT_MAX};
   int widest_window_ = 0, longest_ = INT_MAX;
   bool needs_whole_texts_ = false;
   std::optional<int> state_slots_;
   std::vector<Op> ops_;
+  std::vector<size_t> stage_starts_ = {0};  // in `ops_`
   RowOps last_ops_;  // the row-wise ops recorded since the last entry of `ops_`
 };
 

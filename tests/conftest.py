@@ -14,6 +14,7 @@ from samebit.engine.inputs import seeds
 from samebit.policy import screening
 from tests.support.checkpoints import ALL_FAMILIES, tiny_config, write_checkpoint
 from tests.support.pooling import KINDS
+from tests.support.vision import DESIGNS, write_vision_checkpoint
 
 pytest_plugins = ["tests.support.devices"]
 
@@ -77,6 +78,12 @@ def tiny_models(tmp_path_factory):
 def pooling_models(tmp_path_factory):
     root = tmp_path_factory.mktemp("pooling")
     return {kind: write(root / str(n)) for n, (kind, (write, _)) in enumerate(KINDS.items())}
+
+
+@pytest.fixture(scope="session")
+def vision_models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("vision")
+    return {name: write_vision_checkpoint(root / str(n), name) for n, name in enumerate(DESIGNS)}
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-// Causal attention over the paged KV cache, and its division among threads.
+// Attention over the paged KV cache, and its division among threads. Only an image sees ahead.
 //
 // Every key and value is read from the cache, including this step's, so a row sees the same rounded
 // numbers however its context was computed. Sums are cut at absolute positions, never at the edges
@@ -25,7 +25,8 @@ class Attention {
       const int queries = chunk.rows * members();
       parts_ += ceil_div(queries, kGroupQueries);
       most_queries_ = max(most_queries_, min(queries, kGroupQueries));
-      const int64_t windowed = int64_t{args.window} + kGroupQueries + kSegment;
+      const int ahead = args.row_ends ? chunk.rows - 1 : 0;
+      const int64_t windowed = int64_t{args.window} + kGroupQueries + kSegment + ahead;
       const int length = chunk.start + chunk.rows;
       longest_ = max(longest_, windowed < length ? static_cast<int>(windowed) : length);
     }

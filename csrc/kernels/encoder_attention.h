@@ -179,7 +179,10 @@ inline void encoder_attention(ThreadPool& pool, const EncoderAttentionArgs& args
     longest = max(longest, rows);
   }
   const size_t bytes = EncoderHead::scratch_bytes(longest, args.head_dim);
-  pool.run(count * heads, bytes, [&](int index, std::byte* scratch) {
+  const int first = part_start(count * heads, args.parts, args.part);
+  const int tasks = part_start(count * heads, args.parts, args.part + 1) - first;
+  pool.run(tasks, bytes, [&](int task, std::byte* scratch) {
+    const int index = first + task;
     const auto [chunk, begin, end] = parts[index / heads];
     EncoderHead head(args, args.chunks[chunk], index % heads, reinterpret_cast<float*>(scratch));
     for (int row = begin; row < end; row += kGroupQueries)

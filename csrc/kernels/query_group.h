@@ -37,7 +37,8 @@ struct QueryGroup {
       offsets[q] = size_t(chunk.first_row + row) * args.queries.width +
                    (head * members + member) * args.cache.head_dim;
       begins[q] = max(0, chunk.start + row + 1 - args.window) - base;
-      ends[q] = chunk.start + row + 1 - base;
+      ends[q] =
+          (args.row_ends ? args.row_ends[chunk.first_row + row] : chunk.start + row + 1) - base;
     }
     end = ends[count - 1];
   }

@@ -60,10 +60,17 @@ inline void swiglu(const float* gate, const float* up, int width, float* out) {
 }
 
 // GELU in its tanh form, which is g * sigmoid(2 * sqrt(2 / pi) * (g + 0.044715 * g^3)).
+SAMEBIT_INLINE inline Vec tanh_form_gelu(Vec g) {
+  return g * sigmoid(g * fma(g * g, splat(0x1.2444f2p-4f), splat(0x1.988454p+0f)));
+}
+
+inline void gelu_tanh(const float* x, int width, float* out) {
+  elementwise(x, x, width, out, [](Vec v, Vec) SAMEBIT_INLINE { return tanh_form_gelu(v); });
+}
+
 inline void geglu(const float* gate, const float* up, int width, float* out) {
-  elementwise(gate, up, width, out, [](Vec g, Vec u) SAMEBIT_INLINE {
-    return g * sigmoid(g * fma(g * g, splat(0x1.2444f2p-4f), splat(0x1.988454p+0f))) * u;
-  });
+  elementwise(gate, up, width, out,
+              [](Vec g, Vec u) SAMEBIT_INLINE { return tanh_form_gelu(g) * u; });
 }
 
 inline void clamped_swiglu(const float* gate, const float* up, int width, float* out) {
@@ -113,7 +120,8 @@ inline void gelu(const float* x, int width, float* out) {
 
 // The names are the `kind` of `Ops.norm`, `Ops.activate` and `Ops.elementwise`.
 constexpr Named<NormKernel> kNorms[] = {{"rms_norm", rms_norm}, {"layer_norm", layer_norm}, {}};
-constexpr Named<ActivationKernel> kActivations[] = {{"gelu", gelu}, {"tanh", tanh}, {}};
+constexpr Named<ActivationKernel> kActivations[] = {
+    {"gelu", gelu}, {"gelu_tanh", gelu_tanh}, {"tanh", tanh}, {}};
 constexpr Named<ElementwiseKernel> kElementwise[] = {{"add", add},
                                                      {"multiply", multiply_rows},
                                                      {"sigmoid_gate", sigmoid_gate},

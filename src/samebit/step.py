@@ -1,8 +1,9 @@
 """The immutable messages between the scheduler and the runner: `StepPlan` and `StepResult`."""
 
+import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Literal, NamedTuple, Self, TypeAlias
 
@@ -78,6 +79,40 @@ class EmbeddingSpan:
 
 
 @dataclass(frozen=True, slots=True)
+class Tile:
+    """An image, or a part of one, as the vision encoder reads it. Make it with `of`."""
+
+    digest: bytes  # which stands for the tile in a cache key
+    pixels: NDArray[np.uint8] = field(compare=False, repr=False)  # [height, width, 3]
+
+    @classmethod
+    def of(cls, image_digest: bytes, pixels: NDArray[np.uint8]) -> Self:
+        """The digest covers the whole image too, since resizing can erase a change to it."""
+        own = pixels.copy()
+        own.flags.writeable = False
+        hasher = hashlib.sha256(image_digest + b"%d %d " % own.shape[:2])
+        hasher.update(own.data)
+        return cls(hasher.digest(), own)
+
+
+@dataclass(frozen=True, slots=True)
+class ImageSpan:
+    """The positions [start, end) that hold a tile's features. A slice keeps the whole span."""
+
+    start: int
+    end: int
+    tile: Tile
+    columns: int | None = None  # if set, RoPE sees its positions as a grid this wide
+    is_two_way: bool = False  # its positions see each other, so no chunk may end inside it
+
+    @property
+    def shift(self) -> int:
+        """By how much it moves RoPE's later positions: a grid takes only its longer side."""
+        length = self.end - self.start
+        return max(self.columns, length // self.columns) - length if self.columns else 0
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInput:
     """Everything that the model reads for a range of consecutive positions of one sequence.
 
@@ -90,6 +125,8 @@ class ModelInput:
     embeddings: tuple[EmbeddingSpan, ...] = ()  # sorted, and not overlapping
     adapter: str | None = None  # the digest of the LoRA adapter's contents
     second_text: int | None = None  # in a pair for an encoder, the first position of token type 1
+    images: tuple[ImageSpan, ...] = ()  # sorted, and not overlapping
+    rope_shift: int = 0  # the sum of the shifts of the images that end by `start`
 
     @property
     def end(self) -> int:
@@ -99,13 +136,43 @@ class ModelInput:
         """Returns positions [start, end). `continuation` has the tokens of any past `self.end`."""
         ids = (*self.token_ids[start - self.start : end - self.start], *continuation)
         spans = self._embeddings_within(start, end)
-        return replace(self, start=start, token_ids=ids, embeddings=spans)
+        if not self.images:
+            return replace(self, start=start, token_ids=ids, embeddings=spans)
+        passed = (span for span in self.images if span.end <= start and span.columns)
+        shift = self.rope_shift + (
+            sum(span.shift for span in passed) if self.images[0].columns else 0
+        )
+        images = self.images_within(start, end)
+        return replace(
+            self, start=start, token_ids=ids, embeddings=spans, images=images, rope_shift=shift
+        )
+
+    def images_within(self, start: int, end: int) -> tuple[ImageSpan, ...]:
+        """Returns the images that have a position in [start, end)."""
+        first = bisect_right(self.images, start, key=lambda span: span.end)
+        return self.images[first : bisect_left(self.images, end, key=lambda span: span.start)]
+
+    def coordinates(self) -> list[int]:
+        """Returns each position's time, row and column for RoPE, or none if all three are it."""
+        grids = [(span, span.columns) for span in self.images if span.columns]
+        if not (grids or self.rope_shift):
+            return []
+        positions, shift = np.arange(self.start, self.end), self.rope_shift
+        table = np.repeat(positions[:, None] + shift, 3, axis=1)
+        for span, columns in grids:
+            inside = (span.start <= positions) & (positions < span.end)
+            row, column = np.divmod(positions[inside] - span.start, columns)
+            table[inside] = np.stack([0 * row, row, column], axis=1) + span.start + shift
+            table[positions >= span.end] += span.shift
+            shift += span.shift
+        return [*table.reshape(-1).tolist()]
 
     def moved_to(self, start: int) -> Self:
-        """Returns the same tokens and embeddings at the positions from `start` on."""
+        """Returns the same input at the positions from `start` on, with nothing before it."""
         shift = start - self.start
         spans = (replace(s, start=s.start + shift, end=s.end + shift) for s in self.embeddings)
-        return replace(self, start=start, embeddings=tuple(spans))
+        images = (replace(s, start=s.start + shift, end=s.end + shift) for s in self.images)
+        return replace(self, start=start, embeddings=(*spans,), images=(*images,), rope_shift=0)
 
     def _embeddings_within(self, start: int, end: int) -> tuple[EmbeddingSpan, ...]:
         if not (spans := self.embeddings):
@@ -169,6 +236,7 @@ class Chunk(NamedTuple):
     restores: tuple[Transfer, ...] = ()  # blocks before the input, in a lower tier
     window: WindowBlocks | None = None  # if None, windowed layers use `blocks`
     states: StateSlots = StateSlots()
+    features: tuple[EmbeddingSpan, ...] = ()  # the vision encoder's rows for the input's images
 
     def without_drafts(self) -> "Chunk":
         if not self.drafts:

@@ -12,6 +12,7 @@ from tests.support.records import recorded
 from tests.support.reply_families import write_family_model
 from tests.support.servers import server_thread
 from tests.support.tools import saying
+from tests.support.vision import chat_of, picture
 
 
 class Terminal(io.StringIO):
@@ -138,3 +139,22 @@ def test_a_conversation_shows_its_seeds_and_is_saved_as_records(
 
 def test_max_tokens_may_exceed_the_room_in_the_context(converse, tiny):
     assert converse(io.StringIO("a\n"), tiny, "--max-model-len", 30)[0] == 0
+
+
+def test_a_picture_is_attached_to_the_next_message(converse, vision_models, tmp_path):
+    picture("a").save(path := tmp_path / "my picture.png")
+    with LLM(model := vision_models["idefics3"]) as llm:
+        params = SamplingParams(temperature=0, max_tokens=12)
+        texts = [
+            llm.chat(chat_of(own), params)[0].outputs[0].text
+            for own in ([picture("a"), "Hi"], "Hi")
+        ]
+    assert texts[0] != texts[1]
+    expected = converse(
+        io.StringIO(), model, "--image", path, "-q", "Hi", "--record", tmp_path / "r"
+    )
+    assert recorded(tmp_path / "r")[0]["response"]["choices"][0]["message"]["content"] == texts[0]
+    for typed in (path, f"'{path}'", str(path).replace(" ", "\\ ")):
+        assert converse(io.StringIO(f"/image {typed}\nHi\n"), model)[:2] == expected[:2]
+    status, _, error = converse(io.StringIO(f"/image {tmp_path}/none.png\n"), model)
+    assert status and "cannot be attached: No such file" in error

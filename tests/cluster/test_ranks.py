@@ -17,6 +17,7 @@ from tests.support.answers import (
     SMOL,
     alone,
     answer,
+    digest,
     few_requests,
     internals,
     mixed_requests,
@@ -27,10 +28,13 @@ from tests.support.checkpoints import tiny_config, tiny_tensors, write_checkpoin
 from tests.support.combinations import FIRED, check_many
 from tests.support.http import COMPLETIONS, post
 from tests.support.memory import WIDE_TOKEN_BYTES, fill_pool, write_wide_checkpoint
+from tests.support.pinned import WITH_IMAGES
 from tests.support.pooling import KINDS, results
 from tests.support.processes import assert_all_end, descendants
 from tests.support.quantized import LAYOUTS, quantize
 from tests.support.servers import server_process, wait_until
+from tests.support.vision import PARAMS as IMAGE_PARAMS
+from tests.support.vision import image_chats
 
 pytestmark = pytest.mark.cluster
 
@@ -205,3 +209,9 @@ def test_a_script_needs_no_main_guard(tiny, tmp_path):
     ranks = descendants(process.pid)
     assert process.wait(120) == 0
     assert_all_end(ranks)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4, two-way"])
+def test_images_give_the_bits_of_one_process(reused_ranks, vision_models, name):
+    with LLM(vision_models[name], tensor_parallel_size=2, max_num_batched_tokens=50) as llm:
+        assert digest([*map(answer, llm.chat(image_chats(), IMAGE_PARAMS))]) == WITH_IMAGES[name]

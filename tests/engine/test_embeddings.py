@@ -7,7 +7,7 @@ import pytest
 
 from samebit import AsyncEngineArgs, AsyncLLM, InputEmbeddings, InvalidRequestError, SamplingParams
 from samebit.cache.keys import block_key, root_key
-from samebit.step import EmbeddingSpan, ModelInput
+from samebit.step import EmbeddingSpan, ImageSpan, ModelInput, Tile
 from tests.support.answers import alone, answer, internals, token_ids
 from tests.support.checkpoints import numbers, tiny_config, tiny_tensors
 from tests.support.stepping import Turnstile
@@ -63,14 +63,20 @@ def test_the_cache_hits_up_to_the_first_element_that_differs(tiny, llm):
 def test_every_field_of_the_models_input_is_in_the_key():
     """A field that is added there fails here until it has a second value to be told apart by."""
     span = EmbeddingSpan(0, 1, b"1234")
-    given = ModelInput(0, (1, 2), (span,), "adapter")
+    tiles = [Tile.of(b"", np.full((1, 1, 3), level, np.uint8)) for level in (0, 1)]
+    image = ImageSpan(0, 1, tiles[0])
+    given = ModelInput(0, (1, 2), (span,), "adapter", images=(image,))
+    images = {"start": 1, "end": 2, "tile": tiles[1], "columns": 1, "is_two_way": True}
     spans = {"start": 1, "end": 2, "data": b"1235"}
     others = {"start": 16, "token_ids": (1, 3), "embeddings": (), "adapter": None, "second_text": 1}
+    others |= {"images": (), "rope_shift": -1}
+    assert list(images) == [field.name for field in dataclasses.fields(ImageSpan)]
     assert list(others) == [field.name for field in dataclasses.fields(ModelInput)]
     assert list(spans) == [field.name for field in dataclasses.fields(EmbeddingSpan)]
     changes = [
         *others.items(),
         *(("embeddings", (dataclasses.replace(span, **{k: v}),)) for k, v in spans.items()),
+        *(("images", (dataclasses.replace(image, **{k: v}),)) for k, v in images.items()),
     ]
     inputs = [given, *(dataclasses.replace(given, **{name: value}) for name, value in changes)]
     assert len({block_key(root_key("model", None), x) for x in inputs}) == len(inputs)

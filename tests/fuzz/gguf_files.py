@@ -86,7 +86,7 @@ def gguf_configs(metadata):
     config = parse_settings(given, generation_of(metadata), {}).config
     assert 0 < len(config.rotary.turns) * 2 <= config.rope_head_dim
     assert all(map(math.isfinite, (*config.rotary.turns, config.rotary.magnitude)))
-    assert all(0 not in spec for spec in cache_specs(config))
+    assert all(0 not in spec[:5] for spec in cache_specs(config))
 
 
 @target(

@@ -78,7 +78,7 @@ def model_configs(data):
     config = read_settings(written(folder_for("config") / "config.json", data).parent, {}).config
     assert config.context_limit > 0 and 0 < len(config.rotary.turns) * 2 <= config.rope_head_dim
     assert all(map(math.isfinite, (*config.rotary.turns, config.rotary.magnitude)))
-    assert all(0 not in spec for spec in cache_specs(config))
+    assert all(0 not in spec[:5] for spec in cache_specs(config))
 
 
 @target(

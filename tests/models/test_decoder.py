@@ -62,11 +62,11 @@ class ArithmeticOps:
         return runs(x, period)[..., taken].reshape(len(x), -1)
 
     def rope(self, x, rotary, head_dim):
-        return arithmetic.rope(runs(x, head_dim), 0, *rotary).reshape(x.shape)
+        return arithmetic.rope(runs(x, head_dim), 0, *rotary[:2]).reshape(x.shape)
 
     def attention(self, queries, keys, values, cache, spec, key_bias=None, sinks=None):
         cache += [] if keys is None else [keys, values]
-        bias = key_bias and (key_bias.values.reshape(-1, spec.head_dim), *key_bias.rotary)
+        bias = key_bias and (key_bias.values.reshape(-1, spec.head_dim), *key_bias.rotary[:2])
         qkv = (runs(x, spec.head_dim) for x in (queries, *cache))
         options = (spec.window, "fp8" if self.fp8 else "float16", bias, spec.scale, sinks)
         return arithmetic.attention(*qkv, *options).reshape(queries.shape)

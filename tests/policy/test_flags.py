@@ -44,7 +44,7 @@ def serve(capsys):
         ("-O3", "--optimization-level"),
         ("-cc.cudagraph_mode=FULL", "--compilation-config"),
         ("--cuda-graph-sizes 1 2 4", "--cuda-graph-sizes"),
-        ("--limit-mm-per-prompt image=4", "--limit-mm-per-prompt"),
+        ("--mm-encoder-tp-mode data", "--mm-encoder-tp-mode"),
         ("--structured-outputs-config.backend xgrammar", "--structured-outputs-config"),
         ("--load_format safetensors", "--load-format"),
         ("--api-server-count 4", "--api-server-count"),

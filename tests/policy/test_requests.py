@@ -86,7 +86,7 @@ def test_other_spellings_of_text(server):
     [
         ({"messages": [HELLO[0] | {"tool_cals": [{}]}]}, "Did you mean 'tool_calls'?"),
         ({"messages": [{"role": "assistant", "text": "a"}]}, "['text'] would not reach the model"),
-        ({"messages": [HELLO[0] | {"images": ["a"]}]}, "only text"),
+        ({"messages": [HELLO[0] | {"images": ["a"]}]}, "an `image_url` part"),
         ({"messages": [HELLO[0] | {"prefix": True}]}, "continue_final_message"),
         ({"documents": [{"text": "a"}]}, "cannot show documents"),
         ({"chat_template": "{{ messages }}"}, "--chat-template"),

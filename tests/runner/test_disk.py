@@ -49,7 +49,7 @@ def test_a_copy_of_the_folder_serves_any_cpu(tiny_models, root, family, kernel_s
 
 @pytest.mark.parametrize(
     ("family", "digest"),
-    [("gemma3_text", "9ec1c1c5b6ba5d37"), ("qwen3_5_text", "47ee9cae09e03334")],
+    [("gemma3_text", "37a25dc84babfc78"), ("qwen3_5_text", "bbce507d9a18a97e")],
 )
 def test_the_files_keep_their_names_and_contents(
     tiny_models, root, family, digest, kernel_set, monkeypatch

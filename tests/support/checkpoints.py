@@ -89,10 +89,12 @@ def tiny_shapes(config):
 
 
 def tiny_tensors(config, dtype=ml_dtypes.bfloat16):
-    return {name: _values(name, shape).astype(dtype) for name, shape in tiny_shapes(config).items()}
+    return {
+        name: tiny_values(name, shape).astype(dtype) for name, shape in tiny_shapes(config).items()
+    }
 
 
-def _values(name, shape):
+def tiny_values(name, shape):
     if "norm" in name or name.endswith(("scale", "scalar")):
         return 1 + numbers(name, *shape) / 2
     return numbers(name, *shape) / (4 if len(shape) == 2 else 1)

@@ -10,14 +10,17 @@ from pathlib import Path
 SOURCE = Path(__file__).parents[2] / "build" / "llama.cpp"
 
 
-def convert(folders, kind):
-    """Writes `model.gguf` beside each checkpoint. `kind` is F32, MOSTLY_Q8_0 or the like."""
+def convert(folders, kind, *, with_mmproj=False):
+    """Writes `model.gguf`, and maybe `mmproj.gguf`, beside each checkpoint.
+
+    `kind` is F32, MOSTLY_Q8_0 or the like.
+    """
     assert SOURCE.is_dir(), "This needs llama.cpp's converter: make build/llama.cpp."
-    command = [sys.executable, "-m", __name__, kind, *map(str, folders)]
+    command = [sys.executable, "-m", __name__, kind, "mmproj" * with_mmproj, *map(str, folders)]
     subprocess.run(command, check=True, cwd=SOURCE.parents[1])
 
 
-def _main(kind, *folders):
+def _main(kind, with_mmproj, *folders):
     sys.path[:0] = [str(SOURCE), str(SOURCE / "gguf-py")]
     import conversion
     import gguf
@@ -31,6 +34,12 @@ def _main(kind, *folders):
         has_head = "mtp_num_hidden_layers" in (folder / "config.json").read_text()
         converter.no_mtp = "Qwen3_5" in architecture and not has_head  # transformers saves none
         converter(folder, gguf.LlamaFileType[kind], folder / "model.gguf", eager=True).write()
+        if with_mmproj:
+            architecture = get_model_architecture(
+                ModelBase.load_hparams(folder, False), ModelType.MMPROJ
+            )
+            converter = conversion.get_model_class(architecture, mmproj=True)
+            converter(folder, gguf.LlamaFileType[kind], folder / "mmproj.gguf", eager=True).write()
 
 
 if __name__ == "__main__":

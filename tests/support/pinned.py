@@ -32,6 +32,15 @@ PINNED = {
     "gemma4_text": "dd4bb6d061308c54 483b20c3aa2c88f2 0ad37596ae6078a7",
     "gpt_oss": "96ed468d61e75ecc 3ff27b31ce45f647 b9137a2ee8a7d53b",
 }
+# The same for `image_chats`.
+WITH_IMAGES = {
+    "idefics3": "1a857e8498722c05",
+    "qwen3_vl": "13228a1c3a006433",
+    "qwen3_5": "14c0292ee5a54baf",
+    "gemma3": "585617d6b7ace96e",
+    "gemma4": "feef6d28b5df34e1",
+    "gemma4, two-way": "a0a1c0a9398b608f",
+}
 # The same for vectors and scores, with the fingerprint: as stored, and then in int8.
 POOLED = {
     "bert": "10a9a936120db07c 48a6361f63882fc3",

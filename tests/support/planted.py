@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 
 from samebit.cache.keys import block_key
+from samebit.processing.images import processor
 from samebit.sampling import SamplerOutput
 from samebit.speculation.cost_model import MachineBalance
 from tests.support.drafters import eager_drafting
@@ -96,4 +97,27 @@ def lmdeploy_4933(model):
         mock.patch("samebit.scheduler.sequence.block_key", key),
         server_thread(model, enable_prompt_embeds=True) as server,
     ):
+        yield server
+
+
+@contextmanager
+def blocks_without_images(model):
+    """A block's key has the placeholders of a picture, and not the picture."""
+
+    def key(parent, block):
+        return block_key(parent, dataclasses.replace(block, images=()))
+
+    with mock.patch("samebit.scheduler.sequence.block_key", key), server_thread(model) as server:
+        yield server
+
+
+@contextmanager
+def images_known_by_their_bytes(model):
+    """A cache of processed images hashes their pixels' bytes, and not their size or palette."""
+    cached, real = {}, processor._processed
+
+    def processed(config, given, image):
+        return cached.setdefault(image.tobytes(), real(config, given, image))
+
+    with mock.patch.object(processor, "_processed", processed), server_thread(model) as server:
         yield server

@@ -1,6 +1,7 @@
 """Small random models of transformers' own classes, saved as it saves them."""
 
 import copy
+import re
 from contextlib import ExitStack
 
 import numpy as np
@@ -33,20 +34,22 @@ VISION["qwen3_5_moe"] = VISION["qwen3_5"]
 
 
 def random_model(family, settings, *, wrapped=False):
-    """Its weights are exact in bfloat16, and large enough that every part of a layer counts."""
-    import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    torch.manual_seed(0)
     text = copy.deepcopy(BASE | settings)
-    options = {"dtype": torch.float32, "experts_implementation": "eager"}
-    if wrapped:
-        outer = family.removesuffix("_text")
-        config = AutoConfig.for_model(outer, text_config=text, vision_config=dict(VISION[outer]))
-        model = AutoModelForImageTextToText.from_config(config, **options)
-    else:
-        config = AutoConfig.for_model(family, **text)
-        model = AutoModelForCausalLM.from_config(config, **options)
+    if not wrapped:
+        return randomized(AutoModelForCausalLM, AutoConfig.for_model(family, **text), family)
+    outer = family.removesuffix("_text")
+    config = AutoConfig.for_model(outer, text_config=text, vision_config=dict(VISION[outer]))
+    return randomized(AutoModelForImageTextToText, config, family)
+
+
+def randomized(model_class, config, family):
+    """Its weights are exact in bfloat16, and large enough that every part of a layer counts."""
+    import torch
+
+    torch.manual_seed(0)
+    model = model_class.from_config(config, dtype=torch.float32, experts_implementation="eager")
     is_centered = family.startswith(("qwen3_5", "gemma3"))
     for name, values in model.state_dict().items():
         mean, spread = _distribution(name, family, is_centered)
@@ -55,9 +58,11 @@ def random_model(family, settings, *, wrapped=False):
 
 
 def _distribution(name, family, is_centered):
+    if name.endswith(("_min", "_max")):
+        return 1.5 if name.endswith("_max") else -2, 0.1
     if family == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")):
         return 0.5, 0.1  # its scores are not scaled
-    if name.endswith("norm.weight") and is_centered and "linear_attn" not in name:
+    if name.endswith("norm.weight") and is_centered and not re.search("linear_attn|vis", name):
         return 0, 0.3
     if "norm" in name or name.endswith(("scale", "scalar")):
         return 1, 0.3

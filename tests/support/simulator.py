@@ -2,17 +2,20 @@
 
 A fake KV slot holds a hash of its sequence's salt and of every token up to it. The runner reads
 each slot that real attention would, and asserts that it holds what that sequence expects. A fake
-recurrent state is the same hash, of its last position.
+recurrent state is the same hash, of its last position. A fake image has one number in all its rows.
 """
 
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
+
+import numpy as np
 
 from samebit import SamplingParams
 from samebit.cache.disk import DiskTier
 from samebit.cache.keys import root_key
+from samebit.engine.images import ImageFeatures
 from samebit.sampling import SamplerInput, SamplerInputBuilder, SamplerOutput
 from samebit.scheduler.block_tables import BlockTables
 from samebit.scheduler.budget import SchedulerLimits
@@ -23,15 +26,18 @@ from samebit.step import (
     CacheKind,
     Chunk,
     ChunkResult,
+    ImageSpan,
     MemoryPlan,
     ModelInput,
     PerKind,
     StepResult,
+    Tile,
     Transfer,
 )
 
 TOKENS = 5  # so few that sequences often share what they generate
 STOP = 0
+LONGEST_IMAGE = 4
 
 
 @dataclass
@@ -63,6 +69,14 @@ class LateMasks:
         assert (*output_ids, *drafts) in self.ready, "sampled without its mask"
 
 
+class FakeEncoder:
+    """Takes a few pieces of work to give back a tile's pixels as its rows."""
+
+    def encode(self, pixels):
+        yield from [2.0] * len(pixels)
+        return pixels[:, 0, :1].astype(np.float32)
+
+
 def make_sequence(
     number, prompt, max_tokens, *, salt=None, seed=0, scored=False, stops=False, masks=None, **own
 ):
@@ -79,11 +93,13 @@ def make_sequence(
     )
 
 
-def states(salt, tokens):
+def states(salt, tokens, images=()):
     """Returns what each position's KV slot should hold."""
     result, state = [], len(salt or "")
-    for token in tokens:
-        result.append(state := hash((state, token)))
+    seen = {span.start: span.tile.digest for span in images}
+    for position, token in enumerate(tokens):
+        image = int.from_bytes(seen.get(position, b""))
+        result.append(state := hash((state, token, image) if image else (state, token)))
     return result
 
 
@@ -110,9 +126,12 @@ class Simulation:
         block_size, blocks = rng.choice([1, 2, 3, 4, 8]), rng.randint(3, 14)
         pages, caching = rng.choice([0, 0, 1, 5, 40]), rng.random() < 0.85
         rows, window = rng.randint(1, 30), rng.choice([None, None, 1, 3, 9])
-        span = attention.window_span(window, rows, block_size) if window else 0
+        self.has_images, self.is_two_way = rng.random() < 0.4, rng.random() < 0.5
+        max_rows = rows + LONGEST_IMAGE * (self.has_images and self.is_two_way)
+        span = attention.window_span(window, max_rows, block_size) if window else 0
+        self.images = ImageFeatures(FakeEncoder(), 1, rng.choice([0, 30, 1000]), is_shared=caching)
         self.plan = MemoryPlan(
-            *("float16", blocks, block_size, rows, blocks * block_size),
+            *("float16", blocks, block_size, max_rows, blocks * block_size),
             window=window,
             window_blocks=window and min(blocks, span + rng.choice([0, 0, 5])),
             state_slots=rng.choice([0, 0, 0, 3, 7, 20]),
@@ -172,9 +191,10 @@ class Simulation:
             rng.randrange(2),
             rng.random() < 0.3,
         )
+        images = self.place_images(prompt) if self.has_images else ()
         tokens = list(prompt)
         for position in range(max_tokens):
-            tokens.append(next_token(states(salt, tokens)[-1], seed, position))
+            tokens.append(next_token(states(salt, tokens, images)[-1], seed, position))
             if stops and tokens[-1] == STOP:
                 break
         sequence = make_sequence(
@@ -189,12 +209,38 @@ class Simulation:
             repetition_penalty=rng.choice([1, 1, 2]),
         )
         sequence.priority = rng.choice([0, 0, 0, -1, 1])
-        sequence.prompt_keys = self.prompt_keys.setdefault((salt, *prompt), [])
+        sequence.prompt = replace(sequence.prompt, images=images)
+        sequence.features = self.images.finder(sequence.root_key, number)
+        sequence.prompt_keys = self.prompt_keys.setdefault((salt, *prompt, *images), [])
         if len(tokens) > len(prompt) and self.chance(0.2):
             self.set_expected_ids(sequence, tokens)
         self.stems.append(tokens)  # a later prompt may continue this one, as a chat does
-        self.clients[number] = Client(sequence, tokens, states(salt, tokens))
+        self.clients[number] = Client(sequence, tokens, states(salt, tokens, images))
         self.scheduler.add(sequence)
+
+    def place_images(self, prompt):
+        """They are at few places and of few kinds, so that prompts share some."""
+        images = []
+        for start, size in ((0, 1), (2, LONGEST_IMAGE), (6, 3), (17, LONGEST_IMAGE)):
+            if start + size <= len(prompt) and self.chance(0.8):
+                tile = Tile.of(b"", np.full((size, 1, 3), self.chance(0.8), np.uint8))
+                images.append(ImageSpan(start, start + size, tile, is_two_way=self.is_two_way))
+                prompt[start : start + size] = [0] * size
+        return tuple(images)
+
+    def encode_image(self):
+        if encoding := self.scheduler.encoding:
+            self.scheduler.counts.encoded_tiles += self.images.advance(encoding)
+
+    def check_images(self, chunk):
+        given = chunk.input
+        for span, rows in zip(given.images, chunk.features, strict=True):
+            assert span.end <= given.end or not span.is_two_way, "an image is cut"
+            assert (rows.start, rows.end) == (
+                max(span.start, given.start),
+                min(span.end, given.end),
+            )
+            assert {*np.frombuffer(rows.data, np.float32)} == {span.tile.pixels[0, 0, 0]}
 
     def set_expected_ids(self, sequence, tokens):
         """Gives the sequence a recorded output. If that is wrong, it ends at the wrong token."""
@@ -217,6 +263,7 @@ class Simulation:
         if self.random.random() < 0.01:
             self.seen["reset"] += 1
             self.tables.forget()
+            self.images.forget()
             for kind, runs in self.tables.vacant().items():
                 for block in (block for run in runs for block in run):
                     self.memory.update(dict.fromkeys(self.slots_of(Transfer(block, 0, kind))))
@@ -256,8 +303,10 @@ class Simulation:
         late = self.seen["late mask"]
         plan = self.scheduler.schedule(self.propose if self.drafting else None)
         sizes = [len(chunk.input.token_ids) for chunk in plan.chunks]
-        assert sizes or self.seen["late mask"] > late, "an empty step, though no mask is late"
-        assert all(sizes) and sum(sizes) <= self.scheduler.limits.max_step_tokens
+        assert sizes or self.seen["late mask"] > late or self.scheduler.encoding, "an empty step"
+        assert all(sizes) and sum(sizes) <= self.plan.max_rows
+        for chunk in plan.chunks:
+            self.check_images(chunk)
         written = [place for chunk in plan.chunks for place, _ in self.writes(chunk)]
         written += [slot for c in plan.chunks for t in c.restores for slot in self.slots_of(t)]
         assert len(set(written)) == len(written), "two rows write one slot"
@@ -274,6 +323,7 @@ class Simulation:
         results = tuple(failure or next(ran) for failure in results)
         for progress in self.scheduler.commit(plan, StepResult(results, unsaved)):
             self.receive(progress)
+        self.encode_image()
 
     def slot(self, chunk, position, kind=CacheKind.FULL):
         first, blocks = chunk.window if kind == CacheKind.WINDOW else (0, chunk.blocks)

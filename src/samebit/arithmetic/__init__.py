@@ -12,6 +12,7 @@ from samebit.arithmetic.int16 import embed_int16, linear_int16
 from samebit.arithmetic.integers import embed_integers, linear_int4, linear_integers
 from samebit.arithmetic.layers import (
     attention,
+    grid_rope,
     linear,
     linear_adapted,
     linear_fp8,
@@ -19,6 +20,7 @@ from samebit.arithmetic.layers import (
     rope,
 )
 from samebit.arithmetic.recurrence import gated_delta
+from samebit.arithmetic.resize import resize
 from samebit.arithmetic.rowwise import activate, elementwise, norm, scale
 from samebit.arithmetic.sampler import draw, logprobs, processed_logprobs
 
@@ -32,6 +34,7 @@ __all__ = [
     "embed_integers",
     "encoder_attention",
     "gated_delta",
+    "grid_rope",
     "linear",
     "linear_adapted",
     "linear_fp8",
@@ -45,6 +48,7 @@ __all__ = [
     "norm",
     "pool",
     "processed_logprobs",
+    "resize",
     "rope",
     "scale",
 ]

@@ -68,6 +68,21 @@ def rope(x: Floats, start: int, turns: Sequence[float], magnitude: float) -> Flo
     return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
 
+def grid_rope(
+    x: Floats,
+    coordinates: NDArray[Any],
+    turns: Sequence[float],
+    axes: Sequence[int],
+    first: int = 0,
+) -> Floats:
+    """RoPE in an image, from channel `first` on. A pair turns with one of a row's coordinates."""
+    pairs = [*zip(turns, axes, strict=True)]
+    angles = [[cos_sin(int(own[axis]) * rate) for rate, axis in pairs] for own in coordinates]
+    cos, sin = f32(np.array(angles)).transpose(2, 0, 1)[:, :, None]
+    before, a, b, rest = np.split(x, [first + n * len(turns) for n in range(3)], axis=-1)
+    return np.concatenate([before, a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
+
+
 def quantize_kv(x: Floats, kv_format: str, *, is_key: bool) -> tuple[Floats, Floats]:
     """Quantizes [positions, head_dim] for the KV cache. Returns the values and a scale each.
 
@@ -98,12 +113,14 @@ def attention(
     key_bias: tuple[Floats, Sequence[float], float] | None = None,
     scale: float | None = None,
     sinks: Floats | None = None,
+    two_way: Sequence[range] = (),
 ) -> Floats:
     """Causal attention over one sequence. The arrays are [positions, heads, head_dim].
 
     `key_bias` holds the [heads, head_dim] bias that was added to the keys before RoPE, and RoPE's
     turns and magnitude. The FP8 cache stores the keys without the bias, and its contribution is
-    added to the scores in float32. A head's sink is one more score, which has no value.
+    added to the scores in float32. A head's sink is one more score, which has no value. A position
+    in one of the `two_way` ranges also sees the rest of that range.
     """
     length, heads, head_dim = queries.shape
     group = heads // keys.shape[1]
@@ -121,7 +138,8 @@ def attention(
             angles = rotations(0, length, *key_bias[1:])
             all_scores += bias_scores(own_queries, key_bias[0][kv_head], angles)
         for position, scores in enumerate(all_scores.reshape(length, group, length)):
-            begin, end = max(0, position + 1 - (window or length)), position + 1
+            begin = max(0, position + 1 - (window or length))
+            end = next((own.stop for own in two_way if position in own), position + 1)
             visible = scores[:, begin:end]
             weights = np.zeros_like(scores)
             sink = f32(-np.inf) if sinks is None else sinks[members]

@@ -31,10 +31,14 @@ def swiglu(gate: Floats, up: Floats) -> Floats:
     return f32(gate * sigmoid(gate) * up)
 
 
-def geglu(gate: Floats, up: Floats) -> Floats:
+def gelu_tanh(x: Floats) -> Floats:
     """GELU in its tanh form, with (1 + tanh(x)) / 2 = sigmoid(2 * x)."""
     factor = 2 * math.sqrt(2 / math.pi)
-    return f32(gate * sigmoid(gate * fma(gate * gate, factor * 0.044715, factor)) * up)
+    return f32(x * sigmoid(x * fma(x * x, factor * 0.044715, factor)))
+
+
+def geglu(gate: Floats, up: Floats) -> Floats:
+    return f32(gelu_tanh(gate) * up)
 
 
 def clamped_swiglu(gate: Floats, up: Floats) -> Floats:
@@ -85,7 +89,7 @@ ELEMENTWISE = {
     for function in (add, multiply, sigmoid_gate, swiglu, geglu, clamped_swiglu)
 }
 NORMS = {function.__name__: function for function in (rms_norm, layer_norm)}
-ACTIVATIONS = {function.__name__: function for function in (gelu, tanh)}
+ACTIVATIONS = {function.__name__: function for function in (gelu, gelu_tanh, tanh)}
 
 
 def elementwise(kind: str, a: Floats, b: Floats) -> Floats:

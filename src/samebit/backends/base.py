@@ -16,7 +16,7 @@ WeightType: TypeAlias = FloatType | Literal["fp8", "int8"] | IntegerFormat
 Elementwise: TypeAlias = Literal[
     "add", "multiply", "sigmoid_gate", "swiglu", "geglu", "clamped_swiglu"
 ]
-Activation: TypeAlias = Literal["gelu", "tanh"]
+Activation: TypeAlias = Literal["gelu", "gelu_tanh", "tanh"]
 Norm: TypeAlias = Literal["rms_norm", "layer_norm"]
 LookUp: TypeAlias = Literal["token", "position", "token_type"]
 Reduction: TypeAlias = Literal["mean", "max"]
@@ -112,6 +112,8 @@ class Rotary(NamedTuple):
 
     turns: tuple[float, ...]
     magnitude: float = 1.0
+    axes: tuple[int, ...] = ()  # in an image, each pair turns with the time (0), row or column
+    first: int = 0  # the first channel of a head that it rotates
 
 
 class KeyBias(NamedTuple):
@@ -148,6 +150,7 @@ class AttentionSpec(NamedTuple):
     head_dim: int
     window: int | None = None
     scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
+    is_two_way: bool = False  # within the images that ask for it
 
     @property
     def kv_shape(self) -> KVShape:
@@ -218,7 +221,7 @@ class Ops(Protocol):
         """Takes the same channels out of each run of `period` channels."""
 
     def rope(self, x: Tensor, rotary: Rotary, head_dim: int) -> Tensor:
-        """Rotates each head's first channels, as many as `rotary` has, by its row's position."""
+        """Rotates as many of each head's channels as `rotary` has, by its row's position."""
 
     def attention(
         self,
@@ -278,6 +281,18 @@ class Ops(Protocol):
         """Reduces each chunk's rows into its first row. The other rows are undefined."""
 
     def collective(self, x: Tensor, collective: Collective) -> Tensor: ...
+
+    def image_features(self, x: Tensor, part: int, parts: int) -> Tensor:
+        """Applies a part of the chunks' features. Part 0 replaces rows, and the others add."""
+
+
+class VisionOps(Ops, Protocol):
+    """The ops of a vision encoder, which runs only on a CPU."""
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor: ...
+
+    def pause(self, x: Tensor) -> None:
+        """Ends a stage, whose output is `x`."""
 
 
 class Forward(Protocol):

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable
 from typing import NewType
 
-from samebit.step import ModelInput
+from samebit.step import ModelInput, Tile
 
 BlockKey = NewType("BlockKey", bytes)
 
@@ -35,6 +35,8 @@ def _encode(value: object) -> bytes:
             tag, body = b"n", b""
         case bytes():
             tag, body = b"b", value
+        case Tile():
+            tag, body = b"p", value.digest
         case str():
             tag, body = b"s", value.encode(errors="surrogatepass")
         case int():

@@ -16,6 +16,7 @@ from rich.console import Console
 
 from samebit.cli.engine_flags import add_engine_flags, engine_args
 from samebit.cli.parser import folder_path
+from samebit.commands.client.attachments import image_part, typed_path
 from samebit.engine.args import EngineArgs, checked
 from samebit.engine.flags import add_decided_flags
 from samebit.entrypoints.launch import open_engine
@@ -32,8 +33,9 @@ _Chat: TypeAlias = "LocalChat | RemoteChat"
 
 USAGE = "[MODEL] [FLAGS]"
 _HELP = (
-    "/clear starts over, /seed shows the last reply's seed, /save DIR keeps the conversation as "
-    "records, Ctrl-C stops a reply, /exit or Ctrl-D leaves, and /help shows this."
+    "/image FILE attaches a picture to the next message, /clear starts over, /seed shows the last "
+    "reply's seed, /save DIR keeps the conversation as records, Ctrl-C stops a reply, /exit or "
+    "Ctrl-D leaves, and /help shows this."
 )
 # Control characters are removed from replies, so that a model cannot drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -43,6 +45,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--system-prompt", metavar="TEXT", help="A system message.")
     add("-q", "--quick", metavar="TEXT", help="Answer this one message and exit.")
+    add(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="Attach it to the first message.",
+    )
     add("--temperature", type=float, metavar="X", help="Default: the model's, or 1.")
     add("--max-tokens", type=int, metavar="N", help="The most tokens in a reply.")
     add("--show-seed", action="store_true", help="Show the seed after each reply.")
@@ -80,6 +89,7 @@ READERS = (_check_place, _settings)
 def run(flags: Namespace) -> int:
     """Chat with a model in this terminal. Piped input is read as one message a line."""
     args, settings = engine_args(flags), _settings(flags)
+    images = [*map(image_part, flags.image)]
     chat: _Chat
     with ExitStack() as stack:
         if flags.url is None:
@@ -97,6 +107,7 @@ def run(flags: Namespace) -> int:
             settings |= {} if args.seed is None else {"seed": args.seed}
             chat = stack.enter_context(closing(RemoteChat(flags.url, key, model, settings)))
         conversation = _Conversation(chat, flags.system_prompt, flags.record, flags.show_seed)
+        conversation.images += images
         if flags.quick is not None:
             conversation.say(flags.quick)
         else:
@@ -121,7 +132,8 @@ class _Conversation:
             self.save(folder)  # so that a bad folder is refused before the first message
 
     def clear(self) -> None:
-        self._messages = self._opening
+        self._messages: list[dict[str, Any]] = self._opening
+        self.images: list[dict[str, Any]] = []  # for the next message
         self._exchanges: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._saved = Counter[Path]()  # how many of them each folder has
 
@@ -148,8 +160,9 @@ class _Conversation:
 
     def say(self, text: str) -> None:
         """Sends a message and streams the reply. An interrupted reply stays in the history."""
-        messages, content, finish = [*self._messages, {"role": "user", "content": text}], "", None
-        has_begun = False
+        given = [*self.images, {"type": "text", "text": text}] if self.images else text
+        messages, content, finish = [*self._messages, {"role": "user", "content": given}], "", None
+        self.images, has_begun = [], False
 
         def on_end(request: dict[str, Any], response: dict[str, Any]) -> None:
             self._exchanges.append((request, response))
@@ -199,7 +212,10 @@ def _take(conversation: _Conversation, line: str) -> None:
             conversation.show_seed()
         case ["/save", folder]:
             print(conversation.save(folder_path(folder)), file=sys.stderr)
-        case ["/help" | "/?" | "/save"]:
+        case ["/image", typed]:
+            conversation.images.append(image_part(typed_path(typed)))
+            print(f"[Images for the next message: {len(conversation.images)}.]", file=sys.stderr)
+        case ["/help" | "/?" | "/save" | "/image"]:
             print(_HELP, file=sys.stderr)
         case _:
             conversation.say(line)

@@ -21,6 +21,7 @@ def portable(args: EngineArgs) -> EngineArgs:
         args,
         model=_absolute(args.model),
         tokenizer=_absolute(args.tokenizer),
+        mmproj=_absolute(args.mmproj),
         chat_template=_absolute(args.chat_template),
         kv_cache_dir=args.kv_cache_dir and os.path.abspath(os.path.expanduser(args.kv_cache_dir)),
         speculative_model=_absolute(args.speculative_model),

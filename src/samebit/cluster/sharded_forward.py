@@ -237,6 +237,9 @@ class _ShardedOps:
     def collective(self, x: Tensor, collective: Collective) -> Tensor:
         return self._ops.collective(self.whole(x), collective)
 
+    def image_features(self, x: Tensor, part: int, parts: int) -> Tensor:
+        return self._ops.image_features(self.whole(x), part, parts)
+
     def _by_run(self, x: Tensor, run: int, op: Callable[[Tensor], Tensor]) -> Tensor:
         """Applies an op that treats each run of so many channels alone."""
         if isinstance(x, _Columns) and x.split.keeps_whole(run):

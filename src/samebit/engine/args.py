@@ -202,6 +202,19 @@ class EngineArgs:
     enable_prompt_embeds: _Switch = _setting(
         False, "Accept prompt embeddings over HTTP. The Python API always does."
     )
+    mmproj: _Text = _setting(
+        None, "A GGUF model's vision encoder. Default: the one in its repository or folder."
+    )
+    language_model_only: _Switch = _setting(False, "Do not load the vision encoder.")
+    limit_mm_per_prompt: _Object = _setting(None, 'The most images, as in {"image": 100}.')
+    mm_processor_kwargs: _Object = _setting(
+        None, "A JSON object that changes how images are scaled."
+    )
+    mm_processor_cache_gb: Annotated[float, _GIB] = _setting(0.5, "GiB for encoded images.")
+    allowed_media_domains: Annotated[list[str] | None, Rule("a list of host names")] = _setting(
+        None, "Hosts that images may be fetched from. Default: none."
+    )
+    allowed_local_media_path: _Text = _setting(None, "A folder that file: URLs may name.")
     enable_lora: _Switch = _setting(False, "Accept LoRA adapters.")
     max_lora_rank: _Count = _setting(None, "Refuse adapters of a higher rank.")
     max_cpu_loras: Annotated[int, _integer(1, 2**30)] = _setting(
@@ -327,6 +340,8 @@ def _normalized(name: str, value: Any) -> Any:
         case "max_num_batched_tokens", int() if value > _MAX_STEP_TOKENS:
             log_once(f"--max-num-batched-tokens is lowered to {_MAX_STEP_TOKENS}, its limit.")
             return _MAX_STEP_TOKENS
+        case "allowed_media_domains", tuple():
+            return [*value]
         case "max_logprobs", -1:
             return INT32_MAX
     return value

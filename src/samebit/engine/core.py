@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from samebit.backends.base import Floats
 from samebit.cache.keys import BlockKey, root_key
+from samebit.engine.images import ImageFeatures
 from samebit.engine.inputs.processor import Request, ResumeState
 from samebit.engine.model_info import ModelInfo
 from samebit.engine.outputs.stop_checker import TextStopChecker
@@ -108,11 +109,12 @@ class Engine:
         scheduler: Scheduler,
         runner: Executor,
         speculator: Speculator | None = None,
+        images: ImageFeatures | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.fair_queue = FairQueue(scheduler, self._create_sequence, pools=bool(model.pooling))
         self.runner = runner
-        self.speculator = speculator
+        self.speculator, self.images = speculator, images
         runner.keeps_hidden = bool(speculator and speculator.wants_hidden)
         self._model = model
         self._grammars = model.grammars.workers
@@ -134,13 +136,16 @@ class Engine:
         self.fair_queue.release()
         self._grammars.begin_step()
         plan = self.scheduler.schedule(self.speculator.propose if self.speculator else None)
-        if not plan.chunks:  # every sequence is waiting for a grammar mask
+        if not (
+            plan.chunks or self.scheduler.encoding
+        ):  # every sequence is waiting for a grammar mask
             self._grammars.wait()
         result = self.runner.execute(plan)
         progress = self.scheduler.commit(plan, result)
         if self.speculator:
             self.speculator.learn(plan, result, progress)
             self.speculator.retain(self.scheduler.running)
+        progress += self._encode_image()
         self._save_blocks()
         deltas = [self._delta(step) for step in self._resolve_finishes(progress)]
         for delta in deltas:
@@ -177,6 +182,8 @@ class Engine:
                 self.fair_queue.discard((request, number))
                 deltas.append(Delta(request, number, finish=finish))
         self._live.pop(request, None)
+        if self.images and not self.scheduler.running:
+            self.images.abandon()
         self._save_blocks()
         return deltas
 
@@ -185,6 +192,8 @@ class Engine:
         self.runner.discard(self.scheduler.tables.vacant())
         if self.speculator:
             self.speculator.reset_prefix_cache()
+        if self.images:
+            self.images.forget()
 
     def is_live(self, request: Request) -> bool:
         return request in self._live
@@ -201,7 +210,21 @@ class Engine:
         self._model.grammars.close()
         if self.speculator:
             self.speculator.close()
+        if self.images:
+            self.images.close()
         self.runner.close()
+
+    def _encode_image(self) -> list[Progress]:
+        """Gives the vision encoder its part of the step. Returns the failure, if there is one."""
+        (encoding, self.scheduler.encoding) = (self.scheduler.encoding, None)
+        if not (self.images and encoding):
+            return []
+        try:
+            self.scheduler.counts.encoded_tiles += self.images.advance(encoding)
+        except MemoryError:
+            self.scheduler.remove(encoding.sequence)
+            return [Progress(encoding.sequence, error="Too little memory is left for this image.")]
+        return []
 
     def _save_blocks(self) -> None:
         """Hands newly published blocks to the disk tier now, since no step may follow."""
@@ -232,6 +255,8 @@ class Engine:
             scored=state.scored,
             cached_tokens=state.cached_tokens,
         )
+        if self.images and request.input.images:
+            sequence.features = self.images.finder(shared.root_key, sequence.id)
         self._choices[sequence] = _Choice(request, number, text, masks)
         return sequence
 

@@ -16,6 +16,7 @@ from samebit.policy.flags import SPELLINGS, flag
 
 _SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")  # may be 8k or 2G
 _SIZE = re.compile(r"(-?\d{1,15})|(\d{1,12}(?:\.\d{1,12})?)([kKmMgGtT])")
+_COUNTS = re.compile(r"(\w+)=(\d{1,9})(?:,|$)")
 _ARITIES: dict[str, dict[str, Any]] = {
     "switch": {"action": BooleanOptionalAction},
     "value": {},
@@ -57,6 +58,8 @@ def from_flag(setting: Field[Any], value: Any) -> Any:
         return None
     if setting.name in _SIZES:
         return _parse_size(value)
+    if setting.name == "limit_mm_per_prompt" and (pairs := _COUNTS.findall(value)):
+        return {kind: int(count) for kind, count in pairs}  # vLLM's older form, as in image=4
     try:
         return json.loads(value) if _base_type(setting.type) is dict else value
     except (ValueError, RecursionError) as error:
@@ -71,7 +74,7 @@ def _spellings(parser: ArgumentParser, name: str) -> list[str]:
 
 def _base_type(annotation: Any) -> Any:
     """Returns `int` for `int | None`, `dict` for `dict[str, Any] | None`, and so on."""
-    if get_origin(annotation) in (None, dict):
+    if get_origin(annotation) in (None, dict, list):
         return get_origin(annotation) or annotation
     return _base_type(get_args(annotation)[0])
 
@@ -83,6 +86,8 @@ def _options(setting: Field[Any]) -> dict[str, Any]:
         help += f" Default: {'on' if kind is bool else setting.default}."
     if kind is bool:
         return {"help": help, "action": BooleanOptionalAction if setting.default else "store_true"}
+    if kind is list:
+        return {"help": help, "metavar": "TEXT", **_ARITIES["list"]}
     if setting.name == "hf_token":
         return {"help": help, "nargs": "?", "const": True, "metavar": "TOKEN"}
     is_number = kind in (int, float) and setting.name not in _SIZES

@@ -18,11 +18,13 @@ SETTINGS = (
     *("generation_config", "override_generation_config", "logprobs_mode", "max_logprobs"),
     *("chat_template_content_format", "default_chat_template_kwargs", "chat_template_date"),
     *("trust_special_tokens", "max_model_len", "enable_prompt_embeds"),
+    *("language_model_only", "limit_mm_per_prompt", "mm_processor_kwargs"),
     *("runner", "convert", "task", "pooler_config", "override_pooler_config"),
 )
 # The others that decide an answer. A manifest has them in fields of their own.
 SOURCES = (
     *("model", "revision", "tokenizer", "tokenizer_revision", "chat_template", "reasoning_parser"),
+    "mmproj",
 )
 
 
@@ -60,6 +62,7 @@ class ModelManifest(_Frozen):
     system_fingerprint: str
     model: Origin
     tokenizer: Origin | None = None  # if it is not the model's own
+    mmproj: Origin | None = None  # if --mmproj gave it
     digests: dict[str, str]  # SHA-256 of its parts, as they were read
     settings: dict[str, Any] = {}  # those of `SETTINGS` that are not at their defaults
     has_own_template: bool = False  # --chat-template gave it

@@ -11,6 +11,7 @@ from samebit.models.pooling import Pooling
 from samebit.processing.chat.special_tokens import Markers
 from samebit.processing.chat.template import ChatTemplate
 from samebit.processing.grammars.compiler import GrammarCompiler
+from samebit.processing.images.processor import ImageProcessor
 from samebit.processing.tokenization.tokenizer import Tokenizer
 
 
@@ -38,6 +39,7 @@ class ModelInfo:
     sampling_defaults: Mapping[str, Any]
     costs: ModelCosts
     manifest: ModelManifest
+    images: ImageProcessor | str  # or else the sentence that says why the model takes none
     pooling: Pooling | None = None  # set if the model embeds or scores, and does not generate
 
     @property
@@ -48,6 +50,11 @@ class ModelInfo:
         if self.pooling:
             does = "embeds texts" if self.pooling.task == "embed" else "is a reranker"
             raise InvalidRequestError(f"This model {does}, and cannot generate.", "model")
+
+    def require_images(self, where: str) -> ImageProcessor:
+        if isinstance(self.images, str):
+            raise InvalidRequestError(f"{where} is an image. {self.images}", where)
+        return self.images
 
     def require_pooling(self) -> Pooling:
         if not self.pooling:

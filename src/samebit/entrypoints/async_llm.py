@@ -103,6 +103,8 @@ class AsyncLLM(LLMBase):
 
 
 def _is_long(prompt: Prompt) -> bool:
-    """Returns whether tokenizing the prompt would block the event loop."""
+    """Returns whether reading the prompt would block the event loop."""
+    if isinstance(prompt, Mapping) and prompt.get("multi_modal_data"):
+        return True
     text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
     return isinstance(text, str) and len(text) > WINDOW

@@ -93,6 +93,7 @@ class LLM(PoolingMethods):
         chat_template_content_format: str = "auto",
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
         """Like `generate`, for a conversation or a list of them. `tools` go into the prompt."""
@@ -108,6 +109,7 @@ class LLM(PoolingMethods):
             tools=clean_tools(() if tools is None else tools),
             variables=chat_template_kwargs,
             content_format=chat_template_content_format,
+            image_options=mm_processor_kwargs,
         )
         chats = [render(c, adapter=a) for c, a in zip(conversations, adapters, strict=True)]
         requests = self._process_inputs(

@@ -25,6 +25,7 @@ _DECISIONS = {
         """return_tensors padding! truncation! max_length return_offsets_mapping!
         clean_up_tokenization_spaces! return_assistant_tokens_mask!""",
     ),
+    **refused("This tokenizer reads only text.", mm_processor_kwargs=({},)),
     **ignored("Results are plain lists.", "return_attention_mask return_token_type_ids"),
 }
 _SCREEN = Screen("argument of the tokenizer", _DECISIONS)

@@ -53,6 +53,7 @@ class ModelSettings(NamedTuple):
     layout: Layout | None
     pooling: Pooling | None = None  # set if the model embeds or scores, and does not generate
     default_length: int | None = None  # of the context, if the checkpoint declares one
+    image_parts: int = 0  # as in `Decoder`, once a vision encoder has been found
 
 
 def read_config(folder: Path) -> dict[str, Any]:

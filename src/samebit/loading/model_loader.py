@@ -19,6 +19,7 @@ from samebit.loading.weights import WeightLoader
 from samebit.models.base import Model
 from samebit.models.config import DecoderConfig, ModelConfig
 from samebit.models.families import ENCODERS, FAMILIES
+from samebit.models.layers.decoder import Decoder
 from samebit.models.pooling import Pooling, PoolingModel
 
 _ONLINE: dict[str | None, OnlineQuantization] = {
@@ -52,7 +53,7 @@ def open_model(
     else:
         source.fetch_weights()
         stored = read_checkpoint(source.folder).values()
-        tensors = text_tensors(stored, is_wrapped=settings.config.wrapper is not None)
+        tensors = text_tensors(stored, is_wrapped=bool(config.wrappers))
         tensors |= module_tensors(source, pooling) if pooling else {}
     drafting = {name: tensors.pop(name) for name in [*tensors] if name.startswith(DRAFT_HEAD)}
     if pooling:
@@ -73,6 +74,8 @@ def open_model(
         if pooling
         else FAMILIES[config.model_type](config, weights)
     )
+    if isinstance(model, Decoder):
+        model.image_parts = settings.image_parts
     weights.refuse_unused_tensors()
     return OpenModel(model, weights, drafting)
 

@@ -1,6 +1,5 @@
 """Gives tensors one name each, however a family or a version of transformers spells them."""
 
-import logging
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,12 +7,10 @@ from dataclasses import replace
 from samebit.errors import ModelError, brief
 from samebit.loading.checkpoint import StoredTensor
 
-logger = logging.getLogger(__name__)
-
 _RENAMES = tuple(
     (re.compile(pattern), replacement)
     for pattern, replacement in {
-        r"\b(model\.language_model|language_model\.model)\.": "model.",
+        r"\b(model\.language_model|model\.text_model|language_model\.model)\.": "model.",
         r"^(base_model\.model\.)?(model\.)?mtp\.": "mtp.",
         r"^language_model\.lm_head\.": "lm_head.",
         r"\.block_sparse_moe\.": ".mlp.",
@@ -30,7 +27,8 @@ DRAFT_HEAD = "mtp."  # the prefix of a head that only drafts tokens
 # Encoders of images and sound.
 _NOT_TEXT = re.compile(
     r"(base_model\.model\.)?(model\.)?"
-    r"(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
+    r"(visual|vision_tower|vision_model|audio_tower|embed_vision|embed_audio|connector"
+    r"|multi_modal_projector)\."
 )
 
 
@@ -41,16 +39,12 @@ def standard_name(name: str) -> str:
 
 
 def text_tensors(tensors: Iterable[StoredTensor], *, is_wrapped: bool) -> dict[str, StoredTensor]:
-    """Returns the tensors by their standard names, without a wrapper's other models."""
+    """Returns the tensors by their standard names, without a wrapper's encoders."""
     found: dict[str, StoredTensor] = {}
-    skipped: dict[str, StoredTensor] = {}
     for tensor in tensors:
-        if is_wrapped and (match := _NOT_TEXT.match(tensor.name)):
-            skipped[match[3]] = tensor
-        elif other := found.get(name := standard_name(tensor.name)):
+        if is_wrapped and _NOT_TEXT.match(tensor.name):
+            continue
+        if other := found.get(name := standard_name(tensor.name)):
             raise ModelError(f"{brief(tensor.name)} and {brief(other.spelling)} are one tensor.")
-        else:
-            found[name] = replace(tensor, name=name, stored_name=tensor.name)
-    if skipped:
-        logger.info("Skipping the weights of %s: text does not use them.", ", ".join(skipped))
+        found[name] = replace(tensor, name=name, stored_name=tensor.name)
     return found

@@ -106,7 +106,7 @@ def _find(name: str, revision: str | None, hub: Hub, preferred: tuple[str, ...])
             return ModelSource(name, revision, hub=hub)
     parts = choose(place, files, tag)
     repository.fetch(parts)
-    return GgufSource([repository.folder / part for part in parts], repository.commit)
+    return GgufSource([repository.folder / part for part in parts], repository)
 
 
 def _is_gguf(path: str) -> bool:

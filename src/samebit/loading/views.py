@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from samebit.errors import ModelError
 from samebit.loading.checkpoint import StoredTensor
 
 
@@ -64,3 +65,21 @@ class DerivedTensor(StoredTensor):
     def _rows(self) -> NDArray[np.uint8]:
         data = np.ascontiguousarray(self.derive()).reshape(-1).view(np.uint8)
         return data.reshape(self.rows, self.bytes_per_row)
+
+
+def elements(tensor: StoredTensor) -> NDArray[Any]:
+    """Reads a whole tensor of floats, as unsigned integers of their size."""
+    if tensor.dtype not in ("BF16", "F16", "F32"):
+        raise ModelError(f"{tensor.spelling} is {tensor.dtype}, and must hold floats.")
+    return (
+        byte_rows(tensor)
+        .view(np.uint32 if tensor.dtype == "F32" else np.uint16)
+        .reshape(tensor.shape)
+    )
+
+
+def rearranged(
+    tensor: StoredTensor, shape: tuple[int, ...], move: Callable[[NDArray[Any]], NDArray[Any]]
+) -> DerivedTensor:
+    """Returns a tensor of `shape`, whose elements are those of `move(elements(tensor))`."""
+    return DerivedTensor.of(tensor, lambda: move(elements(tensor)), shape=shape)

@@ -1,6 +1,7 @@
 """Loads a checkpoint's tensors into a back end, and refuses missing or unused ones."""
 
 import logging
+import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -189,7 +190,8 @@ class WeightLoader:
         """
         if self.size_bytes >= weight_cache.MIN_BYTES and not weight_cache.has_been_upgraded():
             files = {str(file.path.resolve()): file.version for file in self._files}
-            identity = [sorted(files), settings, list(self._plan.readers)]
+            layout = pickle.dumps(self._layout).hex()  # `repr` would shorten its patterns
+            identity = [sorted(files), settings, layout, list(self._plan.readers)]
             self.cached = CachedMatrices(cache, title, identity, files)
             self.cached.begin(min(threads, MAX_READERS))
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from samebit.backends.base import Rotary
-from samebit.models.rope import LongRope, RopeSettings, YarnRope, normalize_rope
+from samebit.models.rope import GROUP_KEYS, LongRope, RopeSettings, YarnRope, normalize_rope
 
 Window = Annotated[int, Field(gt=0, lt=2**31)]
 ExpertCount = Annotated[int, Field(gt=0, le=4096)]
@@ -45,7 +45,7 @@ class ModelConfig(BaseModel):
 
     architecture: ClassVar[str]
     model_type: ClassVar[str]
-    wrapper: ClassVar[Wrapper | None] = None
+    wrappers: ClassVar[tuple[Wrapper, ...]] = ()
     aliases: ClassVar[Mapping[str, str]] = {}  # other names that transformers reads for a field
 
     vocab_size: int = Field(gt=0, le=2**22)
@@ -238,3 +238,26 @@ class ExpertsConfig(DecoderConfig):
     def expert_shape(self) -> ExpertShape:
         counts = (self.num_local_experts, self.num_experts_per_tok)
         return ExpertShape(*counts, self.hidden_size, self.intermediate_size)
+
+
+class GridRopeConfig(DecoderConfig):
+    """A config whose RoPE has three axes in images (M-RoPE), which the pairs take in turns."""
+
+    # How many pairs each axis has. The vision encoder's part of the fingerprint covers it.
+    mrope_section: tuple[int, int, int] = Field((24, 20, 20), exclude=True)
+    mrope_interleaved: Literal[True] = Field(True, exclude=True)
+
+    @classmethod
+    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = super().respelled(given)
+        for spelling in GROUP_KEYS:
+            if isinstance(rope := given.get(spelling), dict):
+                own = {key: value for key, value in rope.items() if key.startswith("mrope_")}
+                given |= own | {spelling: {key: rope[key] for key in rope if key not in own}}
+        return given
+
+    @cached_property
+    def rotary(self) -> Rotary:
+        plain, counts = self.rope_parameters.rotary(self.rope_head_dim), self.mrope_section
+        pairs = range(len(plain.turns))
+        return plain._replace(axes=(*(i % 3 if i // 3 < counts[i % 3] else 0 for i in pairs),))

@@ -19,6 +19,7 @@ _CLASSES = (
     "phi3:Phi3",
     "qwen2:Qwen2",
     "qwen3:Qwen3",
+    "qwen3:Qwen3Vl",
     "qwen3_moe:Qwen3Moe",
     "qwen3_5:Qwen35",
     "qwen3_5:Qwen35Moe",

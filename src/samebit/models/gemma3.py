@@ -69,7 +69,7 @@ class Gemma3Config(GemmaConfig):
 
     architecture = "Gemma3ForCausalLM"
     model_type = "gemma3_text"
-    wrapper = Wrapper("gemma3", "Gemma3ForConditionalGeneration")
+    wrappers = (Wrapper("gemma3", "Gemma3ForConditionalGeneration"),)
 
     vocab_size: int = Field(262208, gt=0, le=2**22)
     num_hidden_layers: PositiveInt = 26
@@ -114,7 +114,7 @@ class GemmaLayer(DecoderLayer):
 
 
 class Gemma3(Decoder[Gemma3Config]):
-    """The Gemma 3 model family, for text."""
+    """The Gemma 3 model family."""
 
     config_class = Gemma3Config
     gguf = GgufTraits(
@@ -147,6 +147,7 @@ class Gemma3(Decoder[Gemma3Config]):
             bias=config.attention_bias,
             norm_class=self.norm_class,
         )
+        attention.spec = attention.spec._replace(is_two_way=True)
         mlp = GatedMLP(config, weights, f"{name}.mlp", activation="geglu")
         return GemmaLayer(config, weights, name, attention, mlp, self.norm_class)
 

@@ -26,7 +26,7 @@ class Gemma4Config(GemmaConfig):
 
     architecture = "Gemma4ForCausalLM"
     model_type = "gemma4_text"
-    wrapper = Wrapper("gemma4", "Gemma4ForConditionalGeneration")
+    wrappers = (Wrapper("gemma4", "Gemma4ForConditionalGeneration"),)
     aliases: ClassVar = {"expert_intermediate_size": "moe_intermediate_size"}
 
     vocab_size: int = Field(262144, gt=0, le=2**22)
@@ -95,7 +95,7 @@ class Gemma4Config(GemmaConfig):
     def attention_spec(self, index: int) -> AttentionSpec:
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
         if window := self.window(index):
-            return AttentionSpec(heads, kv_heads, self.head_dim, window, scale=1.0)
+            return AttentionSpec(heads, kv_heads, self.head_dim, window, scale=1.0, is_two_way=True)
         if self.attention_k_eq_v:
             kv_heads = self.num_global_key_value_heads or kv_heads
         return AttentionSpec(heads, kv_heads, self.global_head_dim, scale=1.0)
@@ -228,7 +228,7 @@ class PerLayerInputs:
 
 
 class Gemma4(Decoder[Gemma4Config]):
-    """The Gemma 4 model family, for text."""
+    """The Gemma 4 model family."""
 
     config_class = Gemma4Config
     gguf = GgufTraits(
@@ -283,6 +283,7 @@ class Gemma4(Decoder[Gemma4Config]):
 
     def __call__(self, ops: Ops, caches: Sequence[CacheLayer]) -> Tensor:
         x = ops.embed(self.embed_tokens, math.sqrt(self.config.hidden_size))
+        x = self.with_images(ops, x, 0)
         inputs = self.inputs and self.inputs(ops, x)
         for index, layer in enumerate(self.layers):
             assert isinstance(layer, Gemma4Layer)

@@ -1,7 +1,7 @@
 """Llama 2 and 3, and the models that share their layout, such as SmolLM2."""
 
 from samebit.models.base import GgufTraits, Weights
-from samebit.models.config import DecoderConfig
+from samebit.models.config import DecoderConfig, Wrapper
 from samebit.models.layers.attention import Attention
 from samebit.models.layers.decoder import Decoder, DecoderLayer
 from samebit.models.layers.mlp import GatedMLP
@@ -12,6 +12,10 @@ class LlamaConfig(DecoderConfig):
 
     architecture = "LlamaForCausalLM"
     model_type = "llama"
+    wrappers = (
+        Wrapper("idefics3", "Idefics3ForConditionalGeneration"),
+        Wrapper("smolvlm", "SmolVLMForConditionalGeneration"),
+    )
 
     attention_bias: bool = False
     mlp_bias: bool = False

@@ -6,13 +6,12 @@ from pydantic import Field, PositiveInt, model_validator
 
 from samebit.backends.base import AttentionSpec, CacheLayer, Ops, RecurrentSpec, Tensor
 from samebit.models.base import GgufTraits, Heads, Weights
-from samebit.models.config import DecoderConfig, ExpertCount, ExpertShape, Wrapper
+from samebit.models.config import ExpertCount, ExpertShape, GridRopeConfig, Wrapper
 from samebit.models.layers.decoder import Decoder, DecoderLayer, FeedForward, Mixer
 from samebit.models.layers.experts import SparseMLP
 from samebit.models.layers.gated_delta import GatedDeltaNet
 from samebit.models.layers.mlp import GatedMLP
 from samebit.models.layers.norm import ZeroCenteredRMSNorm
-from samebit.models.rope import GROUP_KEYS
 
 _GGUF = GgufTraits(
     architecture="qwen35",
@@ -43,17 +42,18 @@ _GGUF = GgufTraits(
 )
 
 
-class Qwen35Config(DecoderConfig):
+class Qwen35Config(GridRopeConfig):
     """The `config.json` of a dense Qwen3.5 model, or its `text_config`."""
 
     architecture = "Qwen3_5ForCausalLM"
     model_type = "qwen3_5_text"
-    wrapper = Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration")
+    wrappers = (Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration"),)
     has_partial_rope = True
 
     num_key_value_heads: PositiveInt = 4
     head_dim: int = Field(256, gt=0, le=1024, multiple_of=2)
     attention_bias: bool = False
+    mrope_section: tuple[int, int, int] = Field((11, 11, 10), exclude=True)
     attn_output_gate: Literal[True] = True
     layer_types: tuple[Literal["full_attention", "linear_attention"], ...] | None = None
     full_attention_interval: PositiveInt = 4
@@ -65,12 +65,7 @@ class Qwen35Config(DecoderConfig):
 
     @classmethod
     def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """RoPE's three axes differ only within images, so their sections are dropped."""
-        given = {"partial_rotary_factor": 0.25} | given
-        for spelling in GROUP_KEYS:
-            if isinstance(rope := given.get(spelling), dict):
-                given[spelling] = {k: v for k, v in rope.items() if not k.startswith("mrope_")}
-        return given
+        return super().respelled({"partial_rotary_factor": 0.25} | given)
 
     @property
     def recurrent_spec(self) -> RecurrentSpec:
@@ -102,7 +97,7 @@ class Qwen35MoeConfig(Qwen35Config):
 
     architecture = "Qwen3_5MoeForCausalLM"
     model_type = "qwen3_5_moe_text"
-    wrapper = Wrapper("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration")
+    wrappers = (Wrapper("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"),)
 
     num_key_value_heads: PositiveInt = 2
     intermediate_size: PositiveInt = Field(5632, exclude=True)  # no layer has this size
@@ -163,7 +158,7 @@ class SharedExpertMLP:
 
 
 class Qwen35(Decoder[Qwen35Config]):
-    """The dense Qwen3.5 model family, for text."""
+    """The dense Qwen3.5 model family."""
 
     config_class = Qwen35Config
     gguf = _GGUF
@@ -196,7 +191,7 @@ class Qwen35(Decoder[Qwen35Config]):
 
 
 class Qwen35Moe(Qwen35):
-    """The Qwen3.5 family of mixtures of experts, for text."""
+    """The Qwen3.5 family of mixtures of experts."""
 
     config_class = Qwen35MoeConfig
     gguf = _GGUF._replace(

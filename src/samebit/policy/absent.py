@@ -36,16 +36,16 @@ ROUTES: Mapping[str, str] = {
         "Use /v1/embeddings, /v1/rerank or /v1/score.",
         "/embeddings /embed /v2/embed /pooling /classify",
     ),
-    **_each(
-        "samebit reads and writes only text.", "/v1/audio /reset_mm_cache /reset_encoder_cache"
-    ),
+    **_each("samebit reads text and images, and writes text.", "/v1/audio"),
     **_each(
         _WEIGHTS,
         """/sleep /wake_up /is_sleeping /pause /resume /is_paused /collective_rpc /checkpoint
         /init_weight_transfer_engine /shutdown_weight_transfer_engine /start_weight_update
         /start_draft_weight_update /update_weights /finish_weight_update /update_weight_version""",
     ),
-    **_each("Use /reset_prefix_cache.", "/release_kv_cache_memory"),
+    **_each(
+        "Use /reset_prefix_cache.", "/release_kv_cache_memory /reset_mm_cache /reset_encoder_cache"
+    ),
     **_each("Close a request's connection to abort it.", "/abort_requests"),
     **_each(_PROFILING, "/start_profile /stop_profile /load /kv_event_sources"),
     **_each("Use /health.", "/health_generate /v1/fault_tolerance"),
@@ -69,8 +69,9 @@ METHODS: Mapping[str, str] = {
         update_weights start_weight_update finish_weight_update pause_generation
         resume_generation""",
     ),
-    **_each("Use `reset_prefix_cache`.", "release_kv_cache_memory"),
-    **_each("samebit reads only text.", "reset_mm_cache reset_encoder_cache"),
+    **_each(
+        "Use `reset_prefix_cache`.", "release_kv_cache_memory reset_mm_cache reset_encoder_cache"
+    ),
     **_each(_PROFILING, "start_profile stop_profile get_metrics do_log_stats"),
     **_each("Give a `lora_request` with each call.", "add_lora remove_lora list_loras pin_lora"),
     **_each("Give `tokenizer=` when you make the engine.", "set_tokenizer"),
@@ -94,7 +95,7 @@ CLASSES: Mapping[str, str] = {
 MODULES: Mapping[str, str] = {
     **_each("Give a config as a dict, or as keywords of `LLM`.", "config"),
     **_each("Use `get_tokenizer()` of an engine.", "transformers_utils tokenizers"),
-    **_each("samebit reads only text.", "multimodal assets"),
+    **_each("Open an image with Pillow, and give it in `multi_modal_data`.", "multimodal assets"),
     **_each("Use Python's `logging`.", "logger"),
     **_each(_INTERNALS, "model_executor platforms engine.llm_engine"),
 }

@@ -10,7 +10,7 @@ _SCHEDULER = "samebit's scheduler takes only --max-num-seqs and --max-num-batche
 _CACHE = "samebit lays out and hashes its KV cache in one way."
 _PARALLEL = "Only --tensor-parallel-size and --data-parallel-size spread the work."
 _LAUNCH = "Start one server, and give it --ray-address to spread over machines."
-_TEXT_ONLY = "samebit reads no images, audio or video."
+_IMAGES = "samebit has one way to read images, and reads no audio or video."
 _OBSERVING = "samebit reports through /metrics and its own log."
 _PLUGINS = "samebit runs no plugins and no code of a model's own."
 _GRAMMARS = "Structured output always uses llguidance, after any reasoning."
@@ -155,12 +155,12 @@ ENGINE: Decisions = {
         max_expert_lora_rank enable_lora_embedding_modules! enable_tower_connector_lora!
         enable_mixed_moe_lora_format! enable_moe_shared_loras! max_lora_cls_labels""",
     ),
+    **refused("There is no video, and what is transparent is white.", media_io_kwargs=({}, "{}")),
     **refused("An adapter applies to every module that it has.", "lora_target_modules+"),
     **ignored(
-        _TEXT_ONLY,
-        """limit_mm_per_prompt language_model_only! allowed_local_media_path allowed_media_domains+
-        enable_mm_embeds! interleave_mm_strings! media_io_kwargs mm_processor_kwargs
-        mm_processor_cache_gb mm_processor_cache_type mm_processor_device mm_hasher_algorithm
+        _IMAGES,
+        """enable_mm_embeds! interleave_mm_strings! mm_processor_cache_type
+        mm_processor_device mm_hasher_algorithm
         mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name mm_encoder_tp_mode
         mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin
@@ -221,7 +221,7 @@ RETIRED: Decisions = {
         speculative_model_quantization spec_decoding_acceptance_method
         disable_logprobs_during_spec_decoding!""",
     ),
-    **ignored(_TEXT_ONLY, "disable_mm_preprocessor_cache!"),
+    **ignored(_IMAGES, "disable_mm_preprocessor_cache!"),
     **ignored(_PLUGINS, "logits_processor_pattern"),
 }
 
@@ -292,7 +292,7 @@ SERVE: Decisions = {
     **ignored("The access log has every route, or none.", "disable_access_log_for_endpoints"),
     **ignored("/docs never needs a network.", "enable_offline_docs!"),
     **ignored("Restart the server to load a new certificate.", "enable_ssl_refresh!"),
-    **ignored(_TEXT_ONLY, "mm_tensor_refs_config"),
+    **ignored(_IMAGES, "mm_tensor_refs_config"),
     **ignored("A text gets one vector.", "enable_flash_late_interaction!"),
     **refused(_LAUNCH, "headless! headless_client_handshake_address"),
     **refused("samebit serves HTTP on --host and --port.", "uds grpc! grpc_port"),

@@ -2,7 +2,7 @@
 
 from samebit.policy.decisions import Decisions, ignored, refused
 
-_TEXT_ONLY = "samebit reads and writes only text."
+_TEXT_ONLY = "samebit reads text and images, and writes text."
 _GRAMMARS = "Structured output always uses llguidance, with its own options."
 GRAMMAR_BACKENDS = (
     *("auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer"),
@@ -47,7 +47,7 @@ STRUCTURED_OUTPUTS: Decisions = {
     **refused("Use a grammar, or tools with `strict`.", "structural_tag"),
 }
 
-_MEDIA = ignored(_TEXT_ONLY, "mm_processor_kwargs media_io_kwargs")
+_MEDIA = refused("There is no video, and what is transparent is white.", media_io_kwargs=({},))
 TEMPLATE: Decisions = {
     **_MEDIA,
     **refused(
@@ -59,6 +59,7 @@ TEMPLATE: Decisions = {
 # Of the methods of `LLM` and `AsyncLLM`.
 METHODS: Decisions = {
     **TEMPLATE,
+    **refused("Give it in each prompt, or to `chat`.", mm_processor_kwargs=({},)),
     **ignored(
         "samebit logs and routes requests by itself.",
         """trace_headers data_parallel_rank session_id kv_hints prompt_text usage_context
@@ -76,7 +77,7 @@ TOKENIZATION: Decisions = refused(
 
 PROMPT: Decisions = {
     **_MEDIA,
-    **refused(_TEXT_ONLY, multi_modal_data=({},), multi_modal_uuids=({},)),
+    **ignored("An image is known by its pixels.", "multi_modal_uuids"),
     **refused("A decoder has one segment.", "token_type_ids"),
 }
 
@@ -140,6 +141,8 @@ _CHAT_ONLY: Decisions = refused(
 )
 _TRANSLATED: Decisions = {
     **_CHAT_ONLY,
+    **refused("Use /v1/chat/completions.", mm_processor_kwargs=({},)),
+    **_MEDIA,
     **ignored("A stream always reports its usage, and is not padded.", "stream_options"),
 }
 
@@ -178,7 +181,8 @@ STREAM_OPTIONS: Decisions = ignored("Chunks are not padded.", "include_obfuscati
 # Anyone may add keys to a message. These have a meaning in some API.
 MESSAGE: Decisions = {
     **refused("Use `tool_calls`.", "function_call"),
-    **refused(_TEXT_ONLY, "audio images image image_url input_audio video_url file"),
+    **refused("Give an image as an `image_url` part of `content`.", "images image image_url"),
+    **refused(_TEXT_ONLY, "audio input_audio video_url file"),
     **refused("Use `continue_final_message`.", "prefix! partial!"),
 }
 
@@ -198,7 +202,7 @@ POOLING_PARAMS: Decisions = {
 }
 
 _POOLING: Decisions = {
-    **_MEDIA,
+    **ignored("Only text is embedded or scored.", "mm_processor_kwargs media_io_kwargs"),
     **ignored("Labels are not stored.", "user"),
     **ignored("Texts are packed without padding.", "padding"),
     **refused("Use `use_activation`.", "normalize activation"),

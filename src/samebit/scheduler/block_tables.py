@@ -118,6 +118,7 @@ class BlockTables:
         ids = sequence.prompt.token_ids
         ends = [ids.index(token) for token in self._message_end_ids if token in ids]
         sequence.checkpoints |= {seen * self.block_size, min(ends, default=0)}
+        sequence.checkpoints.update(span.end for span in sequence.prompt.images[-1:])
         return True
 
     def extend(self, sequence: Sequence, tokens: int) -> bool:
@@ -181,7 +182,10 @@ class BlockTables:
             holdings = manager.holdings()
             assert holdings.keys() == set(running)
             manager.pool.check_invariants(holdings.values())
-            manager.cache.swap.pages.check_invariants([])
+            restores = (t for own in running for t in own.restores if t.kind is manager.cache.kind)
+            manager.cache.swap.pages.check_invariants(
+                [[t.page] for t in restores if isinstance(t.page, int)]
+            )
         tables = self.managers[0].holdings().items()
         assert all(len(blocks) <= self.blocks_for(own.num_tokens) for own, blocks in tables)
 

@@ -34,6 +34,7 @@ class StepBudget:
     def __init__(self, limits: SchedulerLimits, *, streaming: bool) -> None:
         self.tokens = limits.max_step_tokens
         self._time = limits.max_step_tokens / 2 if streaming else math.inf
+        self.encoder_tokens = min(self.tokens, self._time)  # what a step's encoding may cost
         self._token_time = limits.token_time
         self._limits = limits
         self._reserved = 0  # tokens set aside so that `expected_ids` run in one chunk
@@ -51,13 +52,21 @@ class StepBudget:
         return can_cut or is_first or sequence.num_tokens <= self.tokens
 
     def take(self, sequence: Sequence) -> int:
-        """Charges the sequence's next chunk to the budget. Returns the position where it ends."""
+        """Charges the sequence's next chunk to the budget. Returns the position where it ends.
+
+        The chunk is empty if the sequence waits for the vision encoder, or behind one that did.
+        """
         if self._limits.keeps_prompts_whole:
             self.tokens -= sequence.num_tokens
             return sequence.num_tokens
+        if self.tokens <= 0:
+            return sequence.num_computed_tokens
         count = min(
             sequence.num_tokens - sequence.num_computed_tokens, max(1, self.tokens - self._reserved)
         )
+
+        if missing := sequence.missing_image:
+            count = min(count, max(0, missing.start - sequence.num_computed_tokens))
 
         def time_of(tokens: int) -> float:
             return tokens * self._token_time(sequence.num_computed_tokens + tokens / 2)
@@ -66,6 +75,9 @@ class StepBudget:
             fitting = bisect_right(range(1, count + 1), self._time, key=time_of)
             self._time = self._time - time_of(count) if fitting == count else 0
             count = max(1, fitting)
-        self.tokens -= count
+        end = sequence.num_computed_tokens + count
+        for span in sequence.prompt.images_within(end - 1, end) if count else ():
+            count += (span.end - end) * span.is_two_way  # which cannot be cut
+        self.tokens -= max(1, count)  # so that there is a row for each running sequence
         self._reserved += len(sequence.expected_drafts)
         return sequence.num_computed_tokens + count

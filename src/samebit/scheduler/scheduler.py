@@ -37,6 +37,7 @@ class SchedulerCounts:
     swapped_in_blocks: int = 0
     disk_read_blocks: int = 0
     swap_failures: int = 0
+    encoded_tiles: int = 0
 
 
 class Progress(NamedTuple):
@@ -50,6 +51,13 @@ class Progress(NamedTuple):
     pooled: NDArray[np.float32] | None = None
 
 
+class Encoding(NamedTuple):
+    """A sequence that waits for the vision encoder, and how many tokens' time that may take."""
+
+    sequence: Sequence
+    tokens: float
+
+
 class Scheduler:
     """Plans each step by priority and then by arrival, with chunked prefill and preemption.
 
@@ -59,7 +67,7 @@ class Scheduler:
     that the most urgent can always advance.
 
     A sequence whose grammar mask is not ready keeps its place and skips the step, so a plan may be
-    empty.
+    empty. So does one whose next image is not encoded, and the encoder then gets its budget.
     """
 
     def __init__(self, limits: SchedulerLimits, tables: BlockTables) -> None:
@@ -69,6 +77,7 @@ class Scheduler:
         self.counts = SchedulerCounts()
         self.waiting = WaitingQueue()
         self.running: dict[int, Sequence] = {}  # oldest first
+        self.encoding: Encoding | None = None  # in the step that was planned last
 
     @property
     def has_work(self) -> bool:
@@ -92,10 +101,13 @@ class Scheduler:
         running = self.running.values()
         streaming = any(s.output_ids and s.num_tokens - s.num_computed_tokens == 1 for s in running)
         budget = StepBudget(self.limits, streaming=streaming)
-        ends = {sequence: budget.take(sequence) for sequence in running}
+        in_order = sorted(running, key=lambda s: s.num_tokens - s.num_computed_tokens > 1)
+        ends = {sequence: budget.take(sequence) for sequence in in_order}
         ends = {sequence: end for sequence, end in ends.items() if sequence.can_sample()}
         if self.waiting and self.counts.preemptions == preemptions:
             ends |= self._admit(budget)
+        ends = {own: end for own, end in ends.items() if end > own.num_computed_tokens}
+        self.encoding = self._next_encoding(budget)
         drafts = self._draft(propose, ends, budget.tokens)
         chunks = tuple(
             self.tables.place(sequence, sequence.chunk(end, drafts.get(sequence, ())))
@@ -122,6 +134,19 @@ class Scheduler:
         self.tables.check_invariants(self.running.values())
         assert len(self.running) <= min(self.limits.max_sequences, self.limits.max_step_tokens)
         assert not any(sequence.num_computed_tokens for sequence in self.waiting.values())
+
+    def _next_encoding(self, budget: StepBudget) -> Encoding | None:
+        """One sequence has the encoder until its last image, or another could evict its tiles."""
+        running = self.running.values()
+        left = (
+            s
+            for s in running
+            if s.prompt.images and s.prompt.images[-1].end > s.num_computed_tokens
+        )
+        if (first := min(left, key=lambda own: own.priority, default=None)) is None:
+            return None
+        is_waiting = (span := first.missing_image) and span.start <= first.num_computed_tokens
+        return Encoding(first, budget.encoder_tokens) if is_waiting else None
 
     def _make_room(self, sequence: Sequence) -> None:
         """Allocates blocks for new tokens. It preempts the least urgent and youngest, even this."""

@@ -1,12 +1,12 @@
 """The scheduler's state for one choice of a request."""
 
 from collections import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
 from samebit.cache.keys import BlockKey, block_key
 from samebit.sampling import SamplerInput, SamplerInputBuilder
-from samebit.step import Chunk, LogitsRequest, ModelInput, Transfer
+from samebit.step import Chunk, EmbeddingSpan, ImageSpan, LogitsRequest, ModelInput, Transfer
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -44,6 +44,8 @@ class Sequence:
     expected_ids: tuple[int, ...] = ()  # a recorded output to verify, which serves as the drafts
     priority: int = 0  # lower runs sooner
     pooled_position: int | None = None  # if set, this position's output is the whole result
+    # Returns the vision encoder's rows for an image of the prompt, or None if it has yet to run.
+    features: abc.Callable[[ImageSpan], bytes | None] = lambda _: None
 
     output_ids: list[int] = field(default_factory=list)
     num_computed_tokens: int = 0
@@ -66,6 +68,14 @@ class Sequence:
         if self.num_prompt_logprobs is not None and self.scored < self.prompt.end - 1:
             return self.scored
         return self.num_tokens - 1
+
+    @property
+    def missing_image(self) -> ImageSpan | None:
+        """The first image that is neither computed nor encoded. A chunk must end before it."""
+        if not self.prompt.images:
+            return None
+        left = self.prompt.images_within(self.num_computed_tokens, self.num_tokens)
+        return next((span for span in left if self.features(span) is None), None)
 
     @property
     def expected_drafts(self) -> tuple[int, ...]:
@@ -136,4 +146,18 @@ class Sequence:
                 for row, d in enumerate(sampler_builder, end - 1 - start)
             )
         model_input = self.input(start, end + len(drafts), drafts)
-        return Chunk(self.id, model_input, (), tuple(requests), len(drafts), self.restores)
+        chunk = Chunk(self.id, model_input, (), tuple(requests), len(drafts), self.restores)
+        return self._with_features(chunk) if model_input.images else chunk
+
+    def _with_features(self, chunk: Chunk) -> Chunk:
+        """An image's positions get the token id 0, which is padding where a model reads it."""
+        given, features = chunk.input, []
+        ids = list(given.token_ids)
+        for span in given.images:
+            data = self.features(span)
+            assert data is not None
+            own = EmbeddingSpan(span.start, span.end, data).within(given.start, given.end)
+            assert own
+            features.append(own)
+            ids[own.start - given.start : own.end - given.start] = [0] * (own.end - own.start)
+        return chunk._replace(input=replace(given, token_ids=(*ids,)), features=(*features,))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping
 from collections.abc import Sequence as Items
+from dataclasses import replace
 from typing import Any, cast
 
 from samebit.backends.base import Backend, CacheLayer, Linear, Matrix, Ops, Tensor
@@ -11,7 +12,7 @@ from samebit.scheduler.block_tables import BlockTables
 from samebit.scheduler.sequence import Sequence
 from samebit.speculation.drafter import Drafter, DraftToken, graded, within_vocabulary
 from samebit.speculation.rounding import Original, Rounding
-from samebit.step import Chunk, LogitsRequest, ModelInput, StepPlan
+from samebit.step import Chunk, LogitsRequest, StepPlan
 
 HEAD = "lm_head"
 _FREE_ROWS = 3  # a pass of up to this many rows takes about as long as one of a single row
@@ -134,7 +135,7 @@ class OwnCopyDrafter(Drafter):
         if (computed := self._computed.get(sequence)) is not None:
             pairs = enumerate(zip(computed, ahead, strict=False))
             start += min(first, 1 + next((i for i, (a, b) in pairs if a != b), len(computed)))
-        given = ModelInput(start, sequence.token_ids(start, base + 1 + len(ahead), ahead))
+        given = replace(sequence.input(start, base + 1 + len(ahead), ahead), adapter=None)
         requests = (
             LogitsRequest(
                 base + count - start,

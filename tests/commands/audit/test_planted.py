@@ -44,7 +44,7 @@ def crowds_in_one_batch(server):
 
 @pytest.mark.slow
 def test_the_healthy_engine_is_exact(audit, model):
-    checks = [name for name in CHECKS if name not in (*NEED_REAL_TEXT, "vectors")]
+    checks = [name for name in CHECKS if name not in (*NEED_REAL_TEXT, "vectors", "images")]
     other = {"speculative_model": "[ngram]", "threads": 1, "max_num_batched_tokens": 100}
     with (
         server_thread(model, enable_prompt_embeds=True) as server,
@@ -115,6 +115,26 @@ def test_lmdeploy_4933_is_caught_by_embeddings(audit, model):
                 "E",
                 "-E after E",
             ]
+
+
+@pytest.mark.parametrize(
+    "fault", [planted.blocks_without_images, planted.images_known_by_their_bytes]
+)
+def test_a_cache_that_confuses_pictures_is_caught_by_images(audit, vision_models, fault):
+    with fault(vision_models["idefics3"]) as server:
+        for seed in SEEDS[:3]:
+            assert audit(server.url, checks=["images"], seed=seed) == {"images": "corrupt"}
+    shutil.copy(audit.path, stored := audit.path.with_name("stored.json"))
+    with server_thread(vision_models["idefics3"]) as server:
+        assert audit(server.url, "--replay", stored) == {"images": "exact"}
+        assert audit(server.url, checks=["images"]) == {"images": "exact"}
+
+
+def test_images_is_skipped_on_a_model_that_reads_only_text(audit, healthy):
+    assert (audit(healthy.url, checks=["images", "salts"])["images"], audit.status) == (
+        "skipped",
+        0,
+    )
 
 
 def test_a_finding_replays_on_the_faulty_server_and_not_on_a_mended_one(audit, roomy, healthy):

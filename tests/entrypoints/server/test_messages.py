@@ -227,7 +227,10 @@ def said(role, **block):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (said("user", type="image", source={}), "messages[0].content[0] has the type 'image'"),
+        (
+            said("user", type="document", source={}),
+            "messages[0].content[0] has the type 'document'",
+        ),
         (said("assistant", type="redacted_thinking", data="a"), "'redacted_thinking'"),
         (said("assistant", type="thinking", thinking="", signature="EqQB"), "Invalid `signature`"),
         (said("assistant", type="tool_use", id="a", name="b"), "input must be an object"),

@@ -220,7 +220,7 @@ def test_a_prompt_that_is_too_long_is_reported_as_codex_and_the_sdk_expect(serve
         ({"input": []}, "input is empty"),
         ({"input": 5}, "input must be a string or a list"),
         ({"input": [{"role": "tool", "content": "a"}]}, "input[0].role must be"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "needs an image_url"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "'item_reference'"),
         ({"input": [{"type": "function_call", "name": "a"}]}, "input[0].call_id must be a string"),
         ({"input": [{"type": "reasoning", "encrypted_content": "gAAA"}]}, "another service"),

@@ -87,7 +87,7 @@ class CpuBackend:
         result = forward(recorder)
         if requested_rows_only:
             recorder.narrow_after_caches(result)
-        output = recorder.emit(program, result, max_rows)
+        (output,) = recorder.emit(program, result, max_rows)
         return CpuForward(self.device, program, output, requested_rows_only=requested_rows_only)
 
 
@@ -122,6 +122,7 @@ class CpuForward:
                 chunk.states,
                 [(span.start, span.data) for span in chunk.input.embeddings],
                 adapters[chunk.input.adapter].native if chunk.input.adapter else None,
+                _images_of(chunk) if chunk.input.images or chunk.input.rope_shift else None,
             )
             for chunk in chunks
         ]
@@ -154,6 +155,11 @@ class CpuForward:
 
     def output(self, rows: Sequence[int]) -> Floats:
         return self._output.view()[[self._output_rows[row] for row in rows]]
+
+
+def _images_of(chunk: Chunk) -> tuple[list[tuple[int, bytes]], list[int], list[tuple[int, int]]]:
+    two_way = [(span.start, span.end) for span in chunk.input.images if span.is_two_way]
+    return [(span.start, span.data) for span in chunk.features], chunk.input.coordinates(), two_way
 
 
 def _plain(sample: _native.SamplerOutput | None, request: LogitsRequest) -> SamplerOutput | None:

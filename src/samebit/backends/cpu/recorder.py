@@ -50,7 +50,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self._ops: list[_Op] = []
-        self._rotary = cache(lambda rotary: _native.Rotary(*rotary))  # layers share its table
+        self._rotary = cache(lambda rotary: _native.Rotary(*rotary[:3]))  # layers share its table
         self._rotations: dict[Rotary, Value] = {}  # the cosines and sines of the batch's positions
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Value:
@@ -86,7 +86,8 @@ class Recorder:
         if rotary not in self._rotations:
             width, table = 2 * len(rotary.turns), self._rotary(rotary)
             self._rotations[rotary] = self._record(width, _native.Program.rotations, table)
-        return self._record(x.width, _native.Program.rope, x, self._rotations[rotary], head_dim)
+        arguments = (x, self._rotations[rotary], head_dim, rotary.first)
+        return self._record(x.width, _native.Program.rope, *arguments)
 
     def attention(
         self,
@@ -103,7 +104,7 @@ class Recorder:
         if key_bias and cache.type is _native.CacheType.fp8:
             bias = (key_bias.values, self._rotary(key_bias.rotary))
         arguments = (queries, keys, values, cache, spec.window, spec.scale, bias, sinks)
-        return self._record(queries.width, _native.Program.attention, *arguments)
+        return self._record(queries.width, _native.Program.attention, *arguments, spec.is_two_way)
 
     def gated_delta(
         self, mixed: Value, steps: Value, strengths: Value, state: CacheLayer, rule: DeltaRule
@@ -150,18 +151,28 @@ class Recorder:
     def collective(self, x: Value, collective: Collective) -> Value:
         return self._record(collective.width, _native.Program.collective, x, collective.function)
 
+    def image_features(self, x: Value, part: int, parts: int) -> Value:
+        return self._record(x.width, _native.Program.image_features, x, part, parts, over=x)
+
+    def clamp(self, x: Value, low: float, high: float) -> Value:
+        return self._record(x.width, _native.Program.clamp, x, low, high, over=x)
+
+    def pause(self, x: Value) -> None:
+        self._ops.append(_Op(_native.Program.pause, (x,), ()))
+
     def narrow_after_caches(self, result: Value) -> None:
         """Drops unrequested rows after the last op in which one row depends on another."""
         program = _native.Program
         mixing = (program.attention, program.gated_delta, program.encoder_attention, program.pool)
-        cut = 1 + max(index for index, op in enumerate(self._ops) if op.method in mixing)
+        whole = (*mixing, program.image_features)  # which needs the batch's own numbers of rows
+        cut = 1 + max(index for index, op in enumerate(self._ops) if op.method in whole)
         made = {value for op in self._ops[:cut] for value in op.outputs}
         read = [value for op in self._ops[cut:] for value in _values_in(op.arguments)]
         live = [value for value in dict.fromkeys([*read, result]) if value in made]
         self._ops.insert(cut, _Op(_native.Program.narrow, (live,), ()))
 
-    def emit(self, program: _native.Program, result: Value, max_rows: int) -> _native.Buffer:
-        """Adds the ops to `program`, and returns the buffer that will hold `result`.
+    def emit(self, program: _native.Program, result: Value, max_rows: int) -> list[_native.Buffer]:
+        """Adds the ops to `program`. Returns the buffer of each stage's output, with `result` last.
 
         A buffer is reused after its value's last use, so a few buffers serve all layers and stay in
         the CPU's cache.
@@ -187,7 +198,10 @@ class Recorder:
             op.method(program, *map(placed, op.arguments))
             for value in spent:
                 free[value.width].append(buffers[value])
-        return buffers[result]
+        pauses = (op for op in self._ops if op.method == _native.Program.pause)
+        return [
+            buffers[x] for x in (*(x for op in pauses for x in _values_in(op.arguments)), result)
+        ]
 
     def _record(
         self, width: int, method: Callable[..., None], *arguments: object, over: Value | None = None

@@ -233,6 +233,11 @@ CASES = (
     Case("experts", "bd7fcf4a51da49a3", _mixture),
     Case("gated delta", "db27495088f5d74d", _gated_delta),
     Case("layer_norm, gelu, tanh and pooling", "67d94d5b9f1e2ad5", _encoder_rows),
+    Case(
+        "gelu_tanh",
+        "841945832fe87cb4",
+        lambda ops: ops.activate("gelu_tanh", numbers(3, 99, scale=16)),
+    ),
     Case("encoder attention", "0a47c733bc1c51e0", _encoder_attention),
     Case(
         "logprobs under a cap",

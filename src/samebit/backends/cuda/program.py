@@ -142,6 +142,9 @@ class Program:
     def gated_delta(self, *_: object) -> NoReturn:
         raise lacking("gated_delta")
 
+    def image_features(self, *_: object) -> NoReturn:
+        raise lacking("image_features")
+
     def route(self, *_: object) -> NoReturn:
         raise lacking("route, for a mixture of experts")
 

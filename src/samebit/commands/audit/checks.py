@@ -8,7 +8,13 @@ from samebit.commands.audit import rules
 from samebit.commands.audit.connection import RefusedError
 from samebit.commands.audit.deployment import CannotRunError
 from samebit.commands.audit.prompts import Prompts
-from samebit.commands.audit.requests import MAX_TOKENS, AuditRequest, Embeddings, VectorRequest
+from samebit.commands.audit.requests import (
+    MAX_TOKENS,
+    AuditRequest,
+    Embeddings,
+    Picture,
+    VectorRequest,
+)
 from samebit.commands.audit.trial import Trial
 from samebit.commands.audit.vectors import VectorExchange
 
@@ -132,6 +138,22 @@ def embeddings(trial: Trial, prompts: Prompts) -> None:
     trial.judge(rules.equal_on_a_hit, first, trial.send(plus, "E again", cache="rows"))
 
 
+def images(trial: Trial, prompts: Prompts) -> None:
+    """Checks that no cache answers a picture with what it kept of a similar one."""
+    if not trial.context.target.has_chat:
+        raise CannotRunError("The model has no chat template.")
+    bare = AuditRequest.chat(f"Describe the colours. {prompts.passage(2)}").replace(max_tokens=8)
+    request = bare.replace(picture=Picture(seed=(seed := prompts.seed())))
+    first = trial.send(request, "a picture", cache="pictures")
+    trial.judge(rules.equal_on_a_hit, first, trial.send(request, "it again", cache="pictures"))
+    without = trial.send(bare, "no picture")
+    for variant in ("recoloured", "reshaped"):
+        other = request.replace(picture={"seed": seed, "variant": variant})
+        after = trial.send(other, f"it {variant}", cache="pictures")
+        cold = trial.send(other, f"it {variant}, cold")
+        trial.judge(rules.follows_images, first, after, cold, without)
+
+
 def sanity(trial: Trial, prompts: Prompts) -> None:
     """Checks that answers to easy questions are not noise, do not loop, and end."""
     questions = prompts.short_questions()
@@ -241,6 +263,7 @@ CHECKS = {
     "stream": Check(stream, "A stream adds up to the whole reply."),
     "scoring": Check(scoring, "Scoring an answer gives the logprobs of decoding it."),
     "embeddings": Check(embeddings, "The cache tells E from -E."),
+    "images": Check(images, "The caches tell similar pictures apart."),
     "sanity": Check(sanity, "No answer is noise, loops or runs on."),
     "vectors": Check(
         vectors, "A vector has the same bits alone, repeated, batched and in a crowd."

@@ -1,6 +1,7 @@
 """The requests that checks send. `Target` and `Embedder` put them in a server's dialect."""
 
 import base64
+import io
 import secrets
 from typing import Annotated, Literal, Self
 
@@ -44,6 +45,30 @@ class Embeddings(StrictModel):
         return base64.b64encode(write_torch_tensor(rows.astype(np.float32))).decode()
 
 
+class Picture(StrictModel):
+    """The seed of a picture of coloured stripes.
+
+    Its variants have the same bytes of pixels, which is all that some caches have hashed. It is
+    narrow, so that it makes few tiles.
+    """
+
+    seed: int = Field(ge=0, lt=2**32)
+    variant: Literal["plain", "recoloured", "reshaped"] = "plain"
+
+    def part(self) -> dict[str, object]:
+        from PIL import Image  # slow
+
+        generator = np.random.RandomState(self.seed)
+        stripes = np.tile(generator.permutation(16).astype(np.uint8).repeat(16), 32)
+        size = (32, 256) if self.variant == "reshaped" else (256, 32)
+        image = Image.frombytes("P", size, stripes.tobytes())
+        palettes = generator.bytes(48), generator.bytes(48)
+        image.putpalette(palettes[self.variant == "recoloured"])
+        image.save(file := io.BytesIO(), "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+
+
 class BaseRequest(StrictModel):
     """What any request of an audit has, in a form that is independent of the server."""
 
@@ -74,6 +99,7 @@ class AuditRequest(BaseRequest):
     messages: tuple[Message, ...] | None = Field(None, min_length=1, max_length=16)
     prompt: Text | None = None
     embeddings: Embeddings | None = None
+    picture: Picture | None = None  # before the text of the first message
 
     max_tokens: int = Field(32, ge=1, le=MAX_TOKENS)
     temperature: float = Field(0.0, ge=0, le=2)
@@ -88,6 +114,8 @@ class AuditRequest(BaseRequest):
     def _has_one_prompt(self) -> Self:
         if [self.messages, self.prompt, self.embeddings].count(None) != 2:
             raise ValueError("it needs one of messages, prompt and embeddings")
+        if self.picture and not self.messages:
+            raise ValueError("a picture needs messages")
         return self
 
     @classmethod
@@ -96,6 +124,12 @@ class AuditRequest(BaseRequest):
         roles = ("user", "assistant")
         messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(turns)]
         return cls.model_validate({"messages": messages})
+
+    def chat_messages(self) -> list[dict[str, object]]:
+        first, *rest = (message.model_dump() for message in self.messages or ())
+        if self.picture:
+            first["content"] = [self.picture.part(), {"type": "text", "text": first["content"]}]
+        return [first, *rest]
 
     @property
     def plain_prompt(self) -> str:

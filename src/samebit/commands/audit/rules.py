@@ -121,6 +121,26 @@ def follows_embeddings(
     return RuleResult(grade.model_copy(update={"verdict": "corrupt", "reason": reason}), shown)
 
 
+def follows_images(
+    context: AuditContext, first: Exchange, after: Exchange, cold: Exchange, without: Exchange
+) -> RuleResult:
+    """Requires a picture to get its own answer after a similar one has been cached.
+
+    A cache of images may ignore salts, and so confuse the `cold` request too.
+    """
+
+    def is_like_first(exchange: Exchange) -> bool:
+        return compare(first.answer, exchange.answer, is_greedy=True).verdict == "exact"
+
+    if is_like_first(without) and first.answer.prompt_tokens == without.answer.prompt_tokens:
+        return _result(skipped("The server ignores images."))
+    if not is_like_first(after):
+        return equal(context, cold, after)
+    if is_like_first(cold) and not first.answer.logprobs:
+        return _result(skipped("Two pictures got one text, and there are no logprobs to compare."))
+    return _result(corrupt("A picture got the very answer of the one before it."), first, after)
+
+
 def distinct(context: AuditContext, *exchanges: Exchange) -> RuleResult:
     """Requires samples to differ, unless they could be equal by chance."""
     answers = {
@@ -244,6 +264,7 @@ RULES: dict[str, Rule] = {
     "equal_on_a_hit": equal_on_a_hit,
     "isolated": isolated,
     "follows_embeddings": follows_embeddings,
+    "follows_images": follows_images,
     "distinct": distinct,
     "scores_alike": scores_alike,
     "sane": sane,

@@ -104,8 +104,8 @@ class Target:
         is_optional = bool(request is _HELLO or request.n or request.echo or not request.messages)
         if request.messages and self.has_chat:
             body |= {"logprobs": True, "top_logprobs": NUM_LOGPROBS} if self.takes_logprobs else {}
-            body |= request.model_dump(include={"messages"})
-            return Call("/v1/chat/completions", body, is_optional)
+            body["messages"] = request.chat_messages()
+            return Call("/v1/chat/completions", body, is_optional or bool(request.picture))
         body |= {"logprobs": NUM_LOGPROBS} if self.takes_logprobs else {}
         if request.embeddings:
             return Call(

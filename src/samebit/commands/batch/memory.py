@@ -1,5 +1,7 @@
 """Limits the size of a batch's entries, and estimates the memory that each one needs."""
 
+import re
+
 from samebit.commands.batch.entries import Entry
 from samebit.engine.model_info import ModelInfo
 from samebit.entrypoints.server.bodies import cost_of
@@ -15,6 +17,8 @@ MAX_PARSE_BYTES = 2**28
 _SEQUENCE_BYTES, _LISTED_ID_BYTES, _PROMPT_TOKEN_BYTES = 2**12, 64, 56
 _OUTPUT_TOKEN_BYTES, _LOGPROB_BYTES = 16, 32
 _TEMPLATE_TOKENS = 2**10  # what a chat's template adds to its messages
+_IMAGE_BYTES = 2**25  # of its tiles, however small its file
+_IMAGE_PART = re.compile(r'"type":\s*"(?:image_url|input_image|image)"')
 
 
 def parse_bytes(entry: Entry) -> int:
@@ -39,6 +43,11 @@ def is_oversized(entry: Entry) -> bool:
     return False
 
 
+def image_bytes(text: str) -> int:
+    """Estimates the memory that the images of an entry or a record take while it waits."""
+    return _IMAGE_BYTES * len(_IMAGE_PART.findall(text))
+
+
 def reply_bytes(body: ChatBody | CompletionBody, entry: Entry, context: int) -> int:
     """Estimates, before tokenizing, the most memory that an entry's prompts and outputs can use."""
     if isinstance(body, ChatBody):
@@ -54,7 +63,7 @@ def reply_bytes(body: ChatBody | CompletionBody, entry: Entry, context: int) -> 
     sequence = _SEQUENCE_BYTES + body.listed_ids * _LISTED_ID_BYTES
     sequence += output_tokens * (_OUTPUT_TOKEN_BYTES + logprobs * _LOGPROB_BYTES)
     prompts = prompt_tokens * (_PROMPT_TOKEN_BYTES + scored * _LOGPROB_BYTES)
-    return prompts + body.sequences() * sequence
+    return prompts + body.sequences() * sequence + image_bytes(entry.text)
 
 
 def pooling_bytes(body: PoolingBody, entry: Entry, model: ModelInfo) -> int:

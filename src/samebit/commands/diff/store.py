@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from samebit.commands.batch.memory import image_bytes
 from samebit.commands.diff.answers import Exchange, read_exchange
 from samebit.commands.runs.files import Stored
 from samebit.engine.manifest import Manifest, ModelManifest
@@ -100,8 +101,8 @@ class Store:
 
     def held_bytes(self, row: Row) -> int:
         """About the memory that a record takes while it is scored."""
-        query = "select length(text) from texts where id = ?"
-        return _CHARACTER_BYTES * int(self._db.execute(query, row[:1]).fetchone()[0])
+        (text,) = self._db.execute("select text from texts where id = ?", row[:1]).fetchone()
+        return _CHARACTER_BYTES * len(text) + image_bytes(text)
 
     def model_of(self, row: Row, fingerprint: str) -> ModelManifest | None:
         return self.manifest(row.manifest).model_of(fingerprint) if row.manifest else None

@@ -113,6 +113,9 @@ class ManifestModels:
         )
         if origin := model.tokenizer:
             args.tokenizer, args.tokenizer_revision = self._place(origin), origin.commit
+        if model.mmproj:  # a local file, or else one of the model's repository
+            is_remote = model.model.commit and not self._local
+            args.mmproj = _repository_file(model.mmproj) if is_remote else self._place(model.mmproj)
         return args
 
     def _load_adapters(self, api: Api, model: ModelManifest) -> None:
@@ -139,6 +142,12 @@ class ManifestModels:
                 if re.fullmatch(rf"{re.escape(path.name)}(:\w[\w.+-]*)?", origin.name):
                     return str(path.parent / origin.name)
         raise ConfigError(f"It was a local path. Say where {origin} is with --local PATH.")
+
+
+def _repository_file(origin: Origin) -> str:
+    if not re.fullmatch(r"\w[\w.+-]*", origin.name, re.ASCII) or os.path.lexists(origin.name):
+        raise ConfigError(f"Say where {origin} is with --local PATH.")
+    return origin.name
 
 
 def _key(model: ModelManifest) -> str:

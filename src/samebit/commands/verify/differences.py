@@ -14,7 +14,13 @@ Path: TypeAlias = tuple[str | int, ...]
 _NEEDED = {"text", "message", "content", "finish_reason"}
 _NEEDED |= {"tool_calls", "function", "name", "arguments"}
 _BY_TOKEN = (("logprobs", "top_logprobs"), ("prompt_logprobs",))  # their keys are not fields
-ABOUT_THE_REPLY = ("seed", "prompt_token_ids", "prompt_logprobs", "chat_template_date")
+ABOUT_THE_REPLY = (
+    "seed",
+    "prompt_token_ids",
+    "prompt_logprobs",
+    "chat_template_date",
+    "image_digests",
+)
 COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
 _NOTHING: tuple[object, ...] = (None, "", [])
 

@@ -8,7 +8,7 @@ from samebit.commands.verify.differences import Path
 from samebit.commands.verify.records import Record
 from samebit.engine.inputs.processor import Request
 from samebit.engine.model_info import ModelInfo
-from samebit.processing.chat.messages import Message, clean_messages
+from samebit.processing.chat.messages import Message, PartReaders, clean_messages
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Mismatch:
     def messages(self) -> list[Message]:
         """The request's validated messages. A completion has none."""
         given = getattr(self.record.body, "messages", None)
-        return clean_messages(given, lambda *_: "") if given else []
+        return clean_messages(given, PartReaders(lambda *_: "", lambda *_: None)) if given else []
 
     @property
     def has_other_prompt(self) -> bool:

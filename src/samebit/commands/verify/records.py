@@ -39,6 +39,7 @@ class Claims(_Seeded):
     system_fingerprint: StrictStr | None = None
     samebit_revision: StrictInt | None = Field(None, ge=0)
     chat_template_date: StrictStr | None = Field(None, pattern=r"^[0-9]{4}-[0-9]{2}-[0-9]{2}$")
+    image_digests: list[StrictStr] | None = None
     choices: list[Choice]
 
 

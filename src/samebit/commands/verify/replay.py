@@ -40,6 +40,8 @@ class Replay:
             return Outcome("unverifiable", "It lacks a choice, so it may have been cut off.")
         if indices != list(range(count)):
             return Outcome("altered", f"Its choices are not the {count} that its request asks for.")
+        if outcome := self._by_images():
+            return outcome
         derived = await self._derive(self._reply)
         lacking = self._lacking_ids(derived)
         if any(record.claims.choices[index].token_ids for index in lacking):
@@ -48,6 +50,9 @@ class Replay:
         is_undated = derived.get("chat_template_date") and not record.claims.chat_template_date
         if outcome.verdict == "altered" and is_undated:
             return Outcome("unverifiable", "It has no chat_template_date, and its prompt had one.")
+        is_unsettled = not all(image.is_settled for image in self._reply.requests[0].images)
+        if outcome.verdict == "altered" and is_unsettled and not record.claims.image_digests:
+            return Outcome("unverifiable", "It has no image_digests, so its images may differ.")
         if outcome.verdict == "authentic" and record.unconfirmed:
             return Outcome(
                 "unverifiable",
@@ -55,6 +60,18 @@ class Replay:
                 "was changed. The rest is authentic, and verifies without it.",
             )
         return outcome
+
+    def _by_images(self) -> Outcome | None:
+        claimed, images = self._record.claims.image_digests or (), self._reply.requests[0].images
+        for number, (theirs, ours) in enumerate(zip(claimed, images, strict=False), 1):
+            if theirs == ours.digest:
+                continue
+            reason = f"Its image {number} does not have the pixels that were answered."
+            if ours.is_settled:
+                return Outcome("altered", reason, field=("image_digests", number - 1))
+            cause = "The image has changed, or another version of Pillow decoded it."
+            return Outcome("other_settings", f"{reason} {cause}")
+        return None
 
     async def _derive(self, reply: Reply, unclaimed: Collection[int] = ()) -> Json:
         """Returns the model's response. The `unclaimed` choices are generated to their end."""

@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from samebit.commands.batch.memory import image_bytes
 from samebit.commands.batch.window import process_in_order
 from samebit.commands.client.streams import Json
 from samebit.commands.runs.files import Stored
@@ -69,7 +70,8 @@ class Verification:
         self, entries: Iterable[Stored], chains: ChainCheck, on_result: Callable[[Result], None]
     ) -> None:
         def start(entry: tuple[Stored, str | None]) -> tuple[int, Coroutine[Any, Any, Result]]:
-            return _CHARACTER_BYTES * len(entry[0].text), self._verify(*entry)
+            text = entry[0].text
+            return _CHARACTER_BYTES * len(text) + image_bytes(text), self._verify(*entry)
 
         checked = ((stored, chains.add(stored)) for stored in entries)
         due = (own for own in checked if own[1] or own[0].problem or not own[0].is_manifest)

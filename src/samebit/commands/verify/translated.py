@@ -13,7 +13,7 @@ from samebit.entrypoints.server.anthropic.encoder import parse_input
 from samebit.entrypoints.server.protocols import MESSAGES, RESPONSES
 from samebit.errors import InvalidRequestError
 
-_ORIGIN = ("system_fingerprint", "samebit_revision", "seed", "chat_template_date")
+_ORIGIN = ("system_fingerprint", "samebit_revision", "seed", "chat_template_date", "image_digests")
 STATED = (
     *("role", "instructions", "temperature", "top_p", "max_output_tokens", "parallel_tool_calls"),
 )

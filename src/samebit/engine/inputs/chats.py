@@ -8,7 +8,7 @@ from samebit.engine.inputs.adapters import LoadedAdapter
 from samebit.engine.model_info import ModelInfo
 from samebit.errors import InvalidRequestError, brief
 from samebit.processing.chat.message_forms import without_later_system
-from samebit.processing.chat.messages import Message, clean_messages, notes_on
+from samebit.processing.chat.messages import IMAGE, Message, PartReaders, clean_messages, notes_on
 from samebit.processing.chat.template import Chat, ChatTemplate
 from samebit.processing.chat.thinking import (
     check_effort,
@@ -16,6 +16,7 @@ from samebit.processing.chat.thinking import (
     turns_thinking_off,
     with_effort,
 )
+from samebit.processing.images.processor import GivenImage
 from samebit.processing.tokenization.tokenizer import checked_text
 
 
@@ -30,6 +31,8 @@ class RenderedChat(NamedTuple):
     arrays: Sequence[Any]
     continued: str  # the start of the reply, if the final message gives one
     clock_date: str | None  # if the template was given today's date
+    images: Sequence[GivenImage] = ()  # one for each placeholder that the template wrote
+    image_options: Mapping[str, Any] | None = None  # the request's mm_processor_kwargs
 
 
 def render_chat(
@@ -45,6 +48,7 @@ def render_chat(
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
     later_system_as_user: bool = False,
+    image_options: Mapping[str, Any] | None = None,
 ) -> RenderedChat:
     """Validates and renders a chat. `tools` come from `clean_tools`.
 
@@ -73,7 +77,15 @@ def render_chat(
         arrays.append(decode(where, data))
         return f"{mark}{len(arrays) - 1}{mark}"
 
-    cleaned = clean_messages(messages, embed if decode else None)
+    def take_image(where: str, source: object) -> None:
+        model.require_images(where)
+        images.append(GivenImage(where, source))
+
+    images: list[GivenImage] = []
+    cleaned = clean_messages(messages, PartReaders(embed if decode else None, take_image))
+    if continue_final_message and cleaned[-1]["content"][-1] == IMAGE:
+        message = "continue_final_message needs a final message that ends in text."
+        raise InvalidRequestError(message, "continue_final_message")
     notes = [*map(notes_on, messages)]
     if later_system_as_user and not template.keeps_later_system:
         assert not any(notes)
@@ -90,9 +102,11 @@ def render_chat(
     if not is_whole or masked[1::2] != pieces[1::2]:
         raise InvalidRequestError("The chat template leaves out a prompt_embeds part.", "messages")
     final = "\n".join(cleaned[-1]["content"]) if continue_final_message else ""
-    continued = "".join(final.split(mark)[::2])
+    continued = "".join(final.split(mark)[::2]).replace(IMAGE, "")
     ordered = [arrays[int(number)] for number in pieces[1::2]]
-    return RenderedChat(pieces[::2], masked[::2], ordered, continued, clock_date)
+    return RenderedChat(
+        pieces[::2], masked[::2], ordered, continued, clock_date, images, image_options
+    )
 
 
 def _require_notes_unread(

@@ -15,6 +15,7 @@ from samebit.engine.inputs.seeds import derived_seed, fresh_seed
 from samebit.engine.model_info import ModelInfo
 from samebit.errors import InvalidRequestError, PoolTooSmallError, brief
 from samebit.policy.screening import log_once
+from samebit.processing.images.processor import DecodedImage
 from samebit.processing.tokenization.bad_words import bad_word_ids
 from samebit.processing.tokenization.tokenizer import TooManyTokensError
 from samebit.sampling_params import SamplingParams, is_integer
@@ -38,6 +39,7 @@ class Request:
     prompt: str | None
     input: ModelInput
     real_ids: Sequence[int]  # the prompt's ids, without placeholders for prompt embeddings
+    images: Sequence[DecodedImage] = ()
     adapter: LoadedAdapter | None  # referenced here, so that a reload cannot free it
     fingerprint: str
     cache_salt: str | None
@@ -115,6 +117,7 @@ class InputProcessor:
             prompt=parsed.text,
             input=dataclasses.replace(parsed.input, adapter=adapter.digest if adapter else None),
             real_ids=parsed.real_ids,
+            images=parsed.images,
             adapter=adapter,
             fingerprint=fingerprint_with(model, adapter),
             cache_salt=parsed.cache_salt,
@@ -209,6 +212,7 @@ class InputProcessor:
         if source is not None:
             return derived_seed(self.engine_seed, source)
         spans = [[span.start, hashlib.sha256(span.data).hexdigest()] for span in prompt.embeddings]
+        spans += ([span.start, span.tile.digest.hex()] for span in prompt.images)
         return derived_seed(self.engine_seed, [*prompt.token_ids, *spans])
 
 

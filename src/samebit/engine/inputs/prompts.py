@@ -4,14 +4,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypeAlias, TypedDict
 
 from samebit.engine.inputs.chats import RenderedChat
+from samebit.engine.inputs.images import (
+    Pieces,
+    append_span,
+    ids_with_images,
+    images_in,
+    with_images,
+)
 from samebit.engine.model_info import ModelInfo
 from samebit.errors import InvalidRequestError, brief
 from samebit.policy.requests import PROMPT
 from samebit.policy.screening import Screen
+from samebit.processing.chat.special_tokens import Markers
+from samebit.processing.images.processor import DecodedImage, GivenImage, ProcessedImage
 from samebit.processing.prompt_embeddings import InputEmbeddings, span_at, spans_over
 from samebit.processing.tokenization.tokenizer import TooManyTokensError
 from samebit.sampling_params import token_id_list
-from samebit.step import EmbeddingSpan, ModelInput
+from samebit.step import EmbeddingSpan, ImageSpan, ModelInput
 
 PLACEHOLDER_ID = 0  # the token id at a position that has only a prompt embedding
 
@@ -20,6 +29,8 @@ class TextPrompt(TypedDict):
     """A prompt given as text."""
 
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any] | None]  # "image": one, or a list of them
+    mm_processor_kwargs: NotRequired[Mapping[str, Any] | None]
     cache_salt: NotRequired[str | None]
 
 
@@ -28,6 +39,8 @@ class TokensPrompt(TypedDict):
 
     prompt_token_ids: Sequence[int]
     input_embeddings: NotRequired[Sequence[InputEmbeddings] | None]
+    multi_modal_data: NotRequired[Mapping[str, Any] | None]
+    mm_processor_kwargs: NotRequired[Mapping[str, Any] | None]
     prompt: NotRequired[str | None]  # only echoed in the output
     cache_salt: NotRequired[str | None]
 
@@ -59,6 +72,7 @@ class ParsedPrompt(NamedTuple):
     input: ModelInput
     cache_salt: str | None
     has_placeholders: bool = False  # whether the ids under the prompt embeddings are placeholders
+    images: Sequence[DecodedImage] = ()
 
     @property
     def real_ids(self) -> Sequence[int]:
@@ -73,7 +87,20 @@ class ParsedPrompt(NamedTuple):
         if (cut := self.input.end - count) <= 0:
             return self
         start = 0 if side == "right" else cut
-        return self._replace(text=None, input=self.input.slice(start, start + count).moved_to(0))
+        kept = self.input.slice(start, start + count)
+        if any(span.start < kept.start or span.end > kept.end for span in self.input.images):
+            message = "truncate_prompt_tokens would cut off an image, or a part of one."
+            raise InvalidRequestError(message, "truncate_prompt_tokens")
+        return self._replace(text=None, input=kept.moved_to(0))
+
+
+class Tokenized(NamedTuple):
+    """A prompt's token ids, and what takes the place of some."""
+
+    ids: list[int]
+    embeddings: tuple[EmbeddingSpan, ...] = ()
+    images: Sequence[ImageSpan] = ()
+    processed: Sequence[ProcessedImage] = ()
 
 
 def read_prompt(
@@ -83,22 +110,10 @@ def read_prompt(
 
     A text of far more than `most` tokens raises `TooManyTokensError`.
     """
-    given, spans = fields_of(prompt), tuple[EmbeddingSpan, ...]()
-    text, tokenizer = given.get("prompt"), model.tokenizer
-    if isinstance(text, RenderedChat):
-        ids, spans = read_chat(model, text, add_special_tokens=add_special_tokens, most=most)
+    given = fields_of(prompt)
+    ids, spans, images, processed = _tokenized(model, given, add_special_tokens, most)
+    if isinstance(text := given.get("prompt"), RenderedChat):
         text = None if spans else text.texts[0]
-    elif "prompt_embeds" in given:
-        spans = (span_at("prompt_embeds", 0, given["prompt_embeds"], model.hidden_size),)
-        ids = [PLACEHOLDER_ID] * spans[0].end
-    elif "prompt_token_ids" in given:
-        ids = token_id_list("prompt", given["prompt_token_ids"])
-        spans = spans_over(len(ids), given.get("input_embeddings", ()), model.hidden_size)
-    elif text is not None:
-        runs = tokenizer.runs(text)
-        ids = tokenizer.gather(runs, add_special_tokens=add_special_tokens, most=most)
-    else:
-        ids = []
     if spans and not model.takes_embeddings:
         raise InvalidRequestError(
             "This model's layers also read each token's id, so it takes no prompt embeddings.",
@@ -108,30 +123,73 @@ def read_prompt(
         raise InvalidRequestError("The prompt is empty. It needs at least one token.", "prompt")
     model.check_ids("prompt", ids)
     has_placeholders = bool(spans) and "prompt_token_ids" not in given
-    return ParsedPrompt(
-        text, ModelInput(0, tuple(ids), spans), given.get("cache_salt"), has_placeholders
-    )
+    model_input = ModelInput(0, tuple(ids), spans, images=(*images,))
+    decoded = [image.decoded for image in processed]
+    return ParsedPrompt(text, model_input, given.get("cache_salt"), has_placeholders, decoded)
+
+
+def _tokenized(
+    model: ModelInfo, given: Mapping[str, Any], add_special_tokens: bool, most: int | None
+) -> Tokenized:
+    text, options = given.get("prompt"), given.get("mm_processor_kwargs")
+    images = images_in(given.get("multi_modal_data", {}))
+    if isinstance(text, RenderedChat):
+        return read_chat(model, text, add_special_tokens=add_special_tokens, most=most)
+    if images and given.keys() & {"prompt_embeds", "input_embeddings"}:
+        message = "multi_modal_data needs a prompt of text or token ids, without embeddings."
+        raise InvalidRequestError(message, "multi_modal_data")
+    if "prompt_embeds" in given:
+        span = span_at("prompt_embeds", 0, given["prompt_embeds"], model.hidden_size)
+        return Tokenized([PLACEHOLDER_ID] * span.end, (span,))
+    if "prompt_token_ids" in given:
+        ids = token_id_list("prompt", given["prompt_token_ids"])
+        if images:
+            ids, spans, processed = ids_with_images(model, ids, images, options, most)
+            return Tokenized(ids, (), spans, processed)
+        return Tokenized(
+            ids, spans_over(len(ids), given.get("input_embeddings", ()), model.hidden_size)
+        )
+    if text is None:
+        return Tokenized([])
+    pieces = Pieces([text], [text], [])
+    return _read_pieces(model, pieces, images, options, None, add_special_tokens, most)
 
 
 def read_chat(
     model: ModelInfo, chat: RenderedChat, *, add_special_tokens: bool, most: int | None = None
-) -> tuple[list[int], tuple[EmbeddingSpan, ...]]:
-    """Returns a rendered chat's token ids and its spans of prompt embeddings."""
-    ids: list[int] = []
-    spans, tokenizer = [], model.tokenizer
-    for index, (text, masked) in enumerate(zip(chat.texts, chat.masked, strict=True)):
-        if index:
-            array = chat.arrays[index - 1]
-            spans.append(span := span_at("prompt_embeds", len(ids), array, model.hidden_size))
-            ids += [PLACEHOLDER_ID] * (span.end - span.start)
+) -> Tokenized:
+    pieces, markers = Pieces(chat.texts, chat.masked, chat.arrays), model.markers
+    return _read_pieces(
+        model, pieces, chat.images, chat.image_options, markers, add_special_tokens, most
+    )
+
+
+def _read_pieces(
+    model: ModelInfo,
+    pieces: Pieces,
+    given: Sequence[GivenImage],
+    options: Any,
+    markers: Markers | None,
+    add_special_tokens: bool,
+    most: int | None,
+) -> Tokenized:
+    pieces, processed = with_images(model, pieces, given, options, most) if given else (pieces, [])
+    ids, spans, images, tokenizer = list[int](), [], [], model.tokenizer
+    for index, (text, masked) in enumerate(zip(pieces.texts, pieces.masked, strict=True)):
+        for item in pieces.between[index - 1 : index]:
+            if isinstance(item, ImageSpan):
+                images.append(append_span(model, ids, item))
+            else:
+                spans.append(span := span_at("prompt_embeds", len(ids), item, model.hidden_size))
+                ids += [PLACEHOLDER_ID] * (span.end - span.start)
         opens = add_special_tokens and not index
-        if model.markers:
-            ids += model.markers.encode(text, masked, add_special_tokens=opens, most=most)
+        if markers:
+            ids += markers.encode(text, masked, add_special_tokens=opens, most=most)
         else:
             ids += tokenizer.gather(tokenizer.runs(text), add_special_tokens=opens, most=most)
-        if most is not None and len(ids) > most and index < len(chat.arrays):
+        if most is not None and len(ids) > most and index < len(pieces.between):
             raise TooManyTokensError(len(ids))
-    return ids, tuple(spans)
+    return Tokenized(ids, tuple(spans), images, processed)
 
 
 def fields_of(prompt: Prompt) -> Mapping[str, Any]:

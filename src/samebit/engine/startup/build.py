@@ -7,6 +7,7 @@ from operator import mul
 from typing import NamedTuple, TypeAlias
 
 from samebit.backends.base import Backend, Memory
+from samebit.backends.cpu.backend import CpuBackend
 from samebit.backends.cpu.machine import usable_cores
 from samebit.backends.cpu.selection import open_cpu_backend
 from samebit.cache.disk import DiskTier
@@ -28,6 +29,7 @@ from samebit.engine.startup.memory import (
 from samebit.engine.startup.metadata import ModelMetadata, tokenizer_source
 from samebit.engine.startup.pools import PoolLayout
 from samebit.engine.startup.speculation import Speculation, speculative_config
+from samebit.engine.startup.vision import PendingEncoder, unusable
 from samebit.engine.startup.worker import (
     LoadResult,
     LocalWorker,
@@ -35,6 +37,7 @@ from samebit.engine.startup.worker import (
     Worker,
     kv_format_of,
 )
+from samebit.errors import ModelError
 from samebit.loading.model_config import ModelSettings
 from samebit.loading.sources import find_model
 from samebit.models.config import EncoderConfig
@@ -97,7 +100,9 @@ def _build(
     threads = args.threads or cores
     threads = max(threads, min(threads * args.tensor_parallel_size, cores))
     backend = open_backend(replace(args, threads=threads), config, open_cpu=open_cpu)
-    worker = open_worker(args, metadata.settings, backend, backend.memory(sharers))
+    memory, encoder = backend.memory(sharers), _open_encoder(args, metadata, backend)
+    worker = open_worker(args, metadata.settings, backend, memory)
+    encoder_bytes = encoder.weights.size_bytes if encoder else 0
 
     kv_format, block_size = kv_format_of(args), args.block_size
     max_rows = args.max_num_batched_tokens
@@ -115,7 +120,15 @@ def _build(
         plan = encoder_plan(args, worker.requirements[0], metadata.context_limit)
     else:
         drafter = speculation.named if speculation else None
-        plan = _plan_memory(args, worker.requirements, drafter, metadata.context_limit)
+        beside = [
+            own._replace(weight_bytes=own.weight_bytes + encoder_bytes)
+            for own in worker.requirements
+        ]
+        uncut = 0 if isinstance(metadata.vision, str) else metadata.vision.config.longest_uncut
+        # Such an image may overrun a step.
+        roomy = replace(args, max_num_batched_tokens=max_rows + uncut)
+        plan = _plan_memory(roomy, beside, drafter, metadata.context_limit)
+    weight_bytes += encoder_bytes
     counts = plan.capacities._replace(window=plan.window_blocks or plan.blocks)
     pool_bytes = sum(sum(map(mul, counts, own.block_bytes)) for own in worker.requirements)
     if speculation and isinstance(worker, LocalWorker) and args.device == "cpu":
@@ -124,6 +137,7 @@ def _build(
         speculation.choose(LocalTarget(worker.opened, layout, backend, plan, threads, spare))
 
     loaded, runner = worker.load(plan)
+    loaded = loaded._replace(vision_digest=encoder.read() if encoder else None)
     input_processor = metadata.input_processor(loaded, plan.max_model_len, worker.prepare)
     tables = BlockTables(
         plan,
@@ -139,6 +153,7 @@ def _build(
         Scheduler(limits, tables),
         runner,
         speculation.finish(plan, runner, tables, threads) if speculation else None,
+        encoder.features(loaded.costs) if encoder else None,
     )
     states = f" and {plan.state_slots} recurrent states" if plan.state_slots else ""
     pool = (
@@ -154,9 +169,26 @@ def _build(
         summary += (
             f" It {pooling.task}s up to {plan.max_model_len} tokens, with {pooling.mode} pooling."
         )
+    summary += " It reads images." * bool(encoder)
     if speculation:
         summary += f" {speculation.description}"
     return BuiltEngine(input_processor, engine, plan, loaded, summary)
+
+
+def _open_encoder(
+    args: EngineArgs, metadata: ModelMetadata, backend: Backend
+) -> PendingEncoder | None:
+    """Checks the vision encoder's tensors, and tells `metadata` whether it will be used."""
+    if isinstance(vision := metadata.vision, str):
+        return None
+    assert isinstance(backend, CpuBackend)
+    try:
+        encoder = PendingEncoder(args, vision, metadata.settings, backend)
+    except ModelError as error:
+        metadata.vision = unusable(args, error)
+        return None
+    metadata.settings = metadata.settings._replace(image_parts=vision.config.parts)
+    return encoder
 
 
 def _plan_memory(

@@ -18,6 +18,7 @@ from samebit.engine.manifest import ModelManifest, Origin, changed_settings
 from samebit.engine.model_info import ModelInfo
 from samebit.engine.startup.revisions import FIRST_DEFAULT_DATE
 from samebit.engine.startup.tasks import fitted_pooling, pair_template, pooling_options
+from samebit.engine.startup.vision import find_vision, image_processor, vision_identity
 from samebit.engine.startup.worker import LoadResult, kv_format_of
 from samebit.errors import ConfigError, InvalidRequestError, brief
 from samebit.loading.adapter_data import AdapterData
@@ -82,6 +83,7 @@ class ModelMetadata:
             source, args.config_overrides, self._generation, pooling_options(args)
         )
         self.settings = settings._replace(config=settings.config.within(args.max_model_len))
+        model_source = source
         self.tokenizer_source = source = tokenizer_source(args, source)
         self._tokenizer_origin = Origin.of(args.tokenizer or args.model, source.commit)
         origin = source.description.metadata if isinstance(source, GgufSource) else source.folder
@@ -102,6 +104,7 @@ class ModelMetadata:
         eos = self.settings.eos_token_ids | {self._tokenizer.eos_token_id}
         eos |= {self._tokenizer.token_id(x) for t in self._templates for x in t.stop_tokens}
         self._eos_token_ids = in_vocabulary(eos, self.settings.config)
+        self.vision = find_vision(args, model_source, self.settings, self._tokenizer)
 
     def input_processor(
         self, loaded: LoadResult, max_model_len: int, prepare: Callable[[AdapterData], Adapter]
@@ -109,7 +112,9 @@ class ModelMetadata:
         """Builds the input processor and its `ModelInfo`, after the weights have been loaded."""
         args, config = self._args, self.settings.config
         sources = [template.source for template in self._templates]
-        identity = self._identity(loaded)
+        if not (loaded.vision_digest or isinstance(self.vision, str)):
+            self.vision = "This model's vision encoder is not used. The log says why."
+        vision, identity = self.vision, self._identity(loaded)
         fingerprints = [
             _fingerprint(loaded.arithmetic, identity, *pair)
             for pair in product(_spellings(self._template), _spellings(self._tool_template))
@@ -137,6 +142,9 @@ class ModelMetadata:
             sampling_defaults=self.settings.sampling_defaults,
             costs=loaded.costs,
             manifest=self._manifest(fingerprints[0], identity, max_model_len, parser),
+            images=vision
+            if isinstance(vision, str)
+            else image_processor(args, vision, self._tokenizer, config.vocab_size),
             pooling=self.settings.pooling,
         )
         read = partial(read_adapter, shapes=loaded.linear_shapes, max_rank=args.max_lora_rank)
@@ -169,7 +177,9 @@ class ModelMetadata:
                 "weights": str(identity["weights"]),
                 "tokenizer": self._tokenizer.digest,
                 "chat_template": _digest(templates),
+                **({"vision": _digest(identity["vision"])} if "vision" in identity else {}),
             },
+            mmproj=Origin.of(args.mmproj, None) if args.mmproj else None,
             settings=dict(changed_settings(args)),
             has_own_template=own_template is not None,
             chat_template=own_template,
@@ -244,6 +254,9 @@ class ModelMetadata:
             identity["template_options"] = options
         if args.logprobs_mode == "processed_logprobs" and not pooling:
             identity["logprobs_mode"] = args.logprobs_mode
+        if loaded.vision_digest and not isinstance(self.vision, str):
+            assert isinstance(config, DecoderConfig)
+            identity["vision"] = vision_identity(self.vision, config, loaded.vision_digest)
         if args.trust_special_tokens:
             identity["trust_special_tokens"] = True
         if self.settings.suppressed_ids:

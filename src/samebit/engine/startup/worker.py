@@ -1,6 +1,5 @@
 """Loads a model's weights and allocates its KV cache, in this process or on several ranks."""
 
-import pickle
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -16,6 +15,7 @@ from samebit.loading.model_loader import open_model
 from samebit.loading.sharding import ShardPlan
 from samebit.loading.sources import find_model
 from samebit.loading.weight_cache import WeightCache
+from samebit.loading.weights import WeightLoader
 from samebit.models.costs import ModelCosts
 from samebit.runner.caches import LayerCaches, cache_bytes, freed_window
 from samebit.runner.runner import Compiler, Executor, Runner
@@ -39,6 +39,7 @@ class LoadResult(NamedTuple):
     digests: Sequence[Digests]  # one entry for each process
     costs: ModelCosts
     linear_shapes: Mapping[str, tuple[int, int]]
+    vision_digest: str | None = None  # of the vision encoder's weights, if it has been loaded
 
 
 class Worker(Protocol):
@@ -77,18 +78,10 @@ class LocalWorker:
             shard_plan.rank if shard_plan else 0,
             args.threads or usable_cores(),
         )
-        if isinstance(backend, CpuBackend) and args.weight_cache != "off":
-            shard = shard_plan and [shard_plan.rank, shard_plan.ranks]
-            config = settings.config.model_dump(mode="json")
-            decisive = [
-                config,
-                pickle.dumps(settings.layout).hex(),  # `repr` would shorten its patterns
-                repr(settings.pooling),
-                args.quantization,
-                shard,
-            ]
-            title = _title(args, shard_plan)
-            weights.use_cache(_weight_cache(args, backend), title, decisive, self._readers)
+        shard = shard_plan and [shard_plan.rank, shard_plan.ranks]
+        config = settings.config.model_dump(mode="json")
+        decisive = [config, repr(settings.pooling), args.quantization, shard]
+        use_weight_cache(args, backend, weights, _title(args, shard_plan), decisive)
         self._cache_specs = (
             [*map(shard_plan.local_spec, model.cache_specs)] if shard_plan else model.cache_specs
         )
@@ -127,10 +120,15 @@ class LocalWorker:
         return adapter.install(self._weights.linears, self._backend)
 
 
-def _weight_cache(args: EngineArgs, backend: CpuBackend) -> WeightCache:
-    copies = args.weight_cache == "copy" or backend.spans_nodes
-    folder = weight_folder(args.weight_cache_gib)
-    return WeightCache(folder, backend.kernel_set, copies, args.rehash_weights)
+def use_weight_cache(
+    args: EngineArgs, backend: Backend, weights: WeightLoader, title: str, settings: object
+) -> None:
+    """`settings` has all that decides the matrices, besides the files and the tensors' names."""
+    if isinstance(backend, CpuBackend) and args.weight_cache != "off":
+        copies = args.weight_cache == "copy" or backend.spans_nodes
+        folder = weight_folder(args.weight_cache_gib)
+        cache = WeightCache(folder, backend.kernel_set, copies, args.rehash_weights)
+        weights.use_cache(cache, title, settings, backend.threads)
 
 
 def _title(args: EngineArgs, shard_plan: ShardPlan | None) -> str:

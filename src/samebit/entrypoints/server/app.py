@@ -19,7 +19,7 @@ from samebit.entrypoints.server.guards import CheckOrigin, RequireKey, cache_sal
 from samebit.entrypoints.server.index import render_index
 from samebit.entrypoints.server.metrics import Metrics
 from samebit.entrypoints.server.openai import tokenization
-from samebit.entrypoints.server.openai.api import Api
+from samebit.entrypoints.server.openai.api import Api, reads_images
 from samebit.entrypoints.server.openai.responses.routes import add_responses_routes
 from samebit.entrypoints.server.openai.schemas import (
     ChatBody,
@@ -39,6 +39,7 @@ from samebit.entrypoints.server.request_context import (
     SharedResources,
 )
 from samebit.entrypoints.server.streaming import json_response
+from samebit.entrypoints.server.thread_pools import Kind
 from samebit.errors import InvalidRequestError, SamebitError, brief, did_you_mean
 from samebit.policy.absent import route_remedy
 from samebit.version import __version__
@@ -121,7 +122,8 @@ def _add_text_routes(app: FastAPI, api: Api, capacity: Capacity) -> None:
         """Returns the token ids of a prompt or a chat."""
         served, entry = api.find(body.model)
         work = partial(tokenization.tokenize, served.engine.model, body, entry.adapter)
-        await context.writer.send_json(*await api.thread_pools.run("prompt", context.size, work))
+        kind: Kind = "image" if reads_images(served.engine.model, body) else "prompt"
+        await context.writer.send_json(*await api.thread_pools.run(kind, context.size, work))
 
     @app.post("/detokenize")
     async def detokenize(body: DetokenizeBody, context: Context) -> None:

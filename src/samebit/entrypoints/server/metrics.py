@@ -91,6 +91,7 @@ def _values(
         (counter, "spec_decode_num_accepted_tokens", "Those accepted.", counts.accepted_tokens),
         (counter, "swap_out_blocks", "Blocks written to swap.", counts.swapped_out_blocks),
         (counter, "swap_in_blocks", "Blocks read back.", counts.swapped_in_blocks),
+        (counter, "encoded_tiles", "Tiles of images that were encoded.", counts.encoded_tiles),
         (counter, "disk_read_blocks", "Blocks read from --kv-cache-dir.", counts.disk_read_blocks),
         (
             counter,

@@ -54,14 +54,24 @@ def _phi3(keys: MetadataReader, model: GgufDescription) -> Fields:
     return fields
 
 
+def _rope_sections(keys: MetadataReader) -> Fields:
+    sections = keys.take_list("rope.dimension_sections", int)[:3]
+    return {"mrope_section": sections} if sections else {}
+
+
+def _qwen3_vl(keys: MetadataReader, model: GgufDescription) -> Fields:
+    keys.take("n_deepstack_layers", int)  # the mmproj file says which
+    return _rope_sections(keys)
+
+
 def _qwen3_5(keys: MetadataReader, model: GgufDescription) -> Fields:
     layers = keys.need("block_count", int) - (keys.take("nextn_predict_layers", int) or 0)
     heads, values = keys.need("ssm.time_step_rank", int), keys.need("ssm.inner_size", int)
     is_recurrent = keys.take_list("attention.recurrent_layers", bool)[:layers]
     kinds = ["linear_attention" if own else "full_attention" for own in is_recurrent]
-    keys.take_list("rope.dimension_sections", int)  # RoPE's axes differ only within images
     rotated = keys.need("rope.dimension_count", int)
     return {
+        **_rope_sections(keys),
         "num_hidden_layers": layers,
         "intermediate_size": keys.take("feed_forward_length", int),
         "layer_types": kinds or None,
@@ -133,6 +143,7 @@ OWN_FIELDS: dict[str, Callable[[MetadataReader, GgufDescription], Fields]] = {
     "llama": _llama,
     "qwen3moe": _qwen3_moe,
     "phi3": _phi3,
+    "qwen3vl": _qwen3_vl,
     "qwen35": _qwen3_5,
     "qwen35moe": _qwen3_5,
     "gemma3": _gemma3,

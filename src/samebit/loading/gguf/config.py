@@ -37,7 +37,9 @@ _STOP_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>")
 # What a file is, by its general.type or general.architecture.
 _NOT_MODELS = {
     "adapter": "This is a LoRA adapter, which samebit reads only in PEFT's format. ",
-    **dict.fromkeys(("mmproj", "clip", "clip-vision"), "This is a vision projector (mmproj). "),
+    **dict.fromkeys(
+        ("mmproj", "clip", "clip-vision"), "This is a vision projector, for --mmproj. "
+    ),
 }
 _BIASES = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"}
 

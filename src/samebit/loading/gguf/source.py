@@ -11,6 +11,7 @@ from samebit.loading.checkpoint import StoredTensor
 from samebit.loading.file_watch import FileWatch, OpenFile
 from samebit.loading.gguf.header import Metadata, read_header
 from samebit.loading.gguf.tensors import DIVISORS, GgufTensor, renamed
+from samebit.loading.hub import ModelSource
 from samebit.models.config import DecoderConfig
 from samebit.models.families import FAMILIES
 
@@ -33,10 +34,11 @@ class GgufDescription(NamedTuple):
 
 
 class GgufSource:
-    """A model's GGUF files on local disk. `commit` is their Hub commit, if they came from one."""
+    """A model's GGUF files on local disk. They may have been chosen from a `repository`."""
 
-    def __init__(self, paths: Sequence[Path], commit: str | None = None) -> None:
-        self._paths, self.commit = paths, commit
+    def __init__(self, paths: Sequence[Path], repository: ModelSource | None = None) -> None:
+        self._paths, self.repository = paths, repository
+        self.commit = repository.commit if repository else None
 
     def watch(self) -> FileWatch:
         return FileWatch(self._paths)
@@ -64,6 +66,10 @@ class GgufSource:
             found = renamed(tensors.values(), traits, config, has_drafters=has_drafters)
             on_failure.pop_all()
         return found
+
+    def stored_tensors(self) -> Mapping[str, StoredTensor]:
+        """Like `read_tensors`, but gives them as they are named and stored."""
+        return self._open(ExitStack())[1]
 
     def _open(self, stack: ExitStack) -> tuple[Metadata, dict[str, GgufTensor]]:
         """Opens every part. Returns the first part's metadata, and the tensors of all parts."""

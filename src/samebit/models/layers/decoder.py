@@ -56,6 +56,9 @@ class Decoder(ABC, Generic[Config]):
     gguf: ClassVar[GgufTraits | None] = None
     norm_class: ClassVar[type[RMSNorm]] = RMSNorm
     logit_cap: float | None = None
+    # How many rows the vision encoder gives for a position: its embedding, and then what is added
+    # after each of the first layers. Zero without images.
+    image_parts = 0
 
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config = config
@@ -82,8 +85,11 @@ class Decoder(ABC, Generic[Config]):
     def embed(self, ops: Ops) -> Tensor:
         return ops.embed(self.embed_tokens)
 
+    def with_images(self, ops: Ops, x: Tensor, part: int) -> Tensor:
+        return ops.image_features(x, part, self.image_parts) if part < self.image_parts else x
+
     def __call__(self, ops: Ops, caches: Sequence[CacheLayer]) -> Tensor:
-        x = self.embed(ops)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer(ops, x, cache)
+        x = self.with_images(ops, self.embed(ops), 0)
+        for count, (layer, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
+            x = self.with_images(ops, layer(ops, x, cache), count)
         return self.norm(ops, x)

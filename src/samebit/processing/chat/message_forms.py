@@ -6,10 +6,11 @@ import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
+from itertools import groupby
 from typing import Any, TypeAlias
 
 from samebit.errors import InvalidRequestError
-from samebit.processing.chat.messages import Message, clean_messages
+from samebit.processing.chat.messages import IMAGE, Message, clean_messages
 from samebit.processing.replies.formats import TOOL_FORMATS
 from samebit.processing.replies.tool_format import InlineFormat
 
@@ -150,6 +151,12 @@ def _split(message: Message, quirks: Quirks) -> Iterator[Message]:
         message = rest
 
 
+def _joined_between_images(texts: list[str]) -> list[str]:
+    """Joins neighbouring texts as a message without images would."""
+    runs = groupby(texts, lambda text: text == IMAGE)
+    return [own for is_image, run in runs for own in (run if is_image else ["\n".join(run)])]
+
+
 def _shaped(message: Message, quirks: Quirks) -> Message:
     texts, calls = message["content"], message.get("tool_calls")
     if calls and (parser := next(iter(TOOL_FORMATS.keys() & quirks), None)):
@@ -161,8 +168,11 @@ def _shaped(message: Message, quirks: Quirks) -> Message:
     content: object = "\n".join(texts)
     if calls and _NULL_CONTENT in quirks and not "".join(texts).strip():
         content = None
-    elif message["role"] in quirks:
-        content = [{"type": "text", "text": text} for text in texts]
+    elif message["role"] in quirks or IMAGE in texts:
+        texts = texts if message["role"] in quirks else _joined_between_images(texts)
+        content = [
+            {"type": "image"} if text == IMAGE else {"type": "text", "text": text} for text in texts
+        ]
     if calls and _TEXT_ARGUMENTS in quirks:
         message = message | {"tool_calls": [*map(_with_text_arguments, calls)]}
     return message | {"content": content}
@@ -208,7 +218,7 @@ class Tracer:
         message = message | {
             "content": [
                 text
-                if is_optional and not text.strip()
+                if (is_optional and not text.strip()) or text == IMAGE  # images are counted later
                 else mark(text, f"{where}.content" + f"[{i}]" * (len(texts) > 1))
                 for i, text in enumerate(texts)
             ]

@@ -1,15 +1,16 @@
 """Validates chat messages, and normalises the spellings that different clients use."""
 
 import json
+import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from samebit.errors import InvalidRequestError, brief, did_you_mean
 from samebit.policy.requests import MESSAGE
-from samebit.policy.screening import Problem, Screen, log_ignored, refuse, typos
+from samebit.policy.screening import Problem, Screen, log_ignored, log_once, refuse, typos
 from samebit.processing.tokenization.tokenizer import MAX_TEXT_BYTES
 
 # Templates do not know OpenAI's newer name for the system role, and some drop unknown roles.
@@ -33,9 +34,26 @@ MAX_ARGUMENT_VALUES = 2**19  # parsing takes some 100 bytes for each
 Message = dict[str, Any]  # after `clean_messages`, its content is a list of at least one string
 # Takes a `prompt_embeds` part's place and data, and returns the placeholder text for it.
 Embed = Callable[[str, Any], str]
+# Stands for an image among a message's texts. No caller can know it.
+IMAGE = secrets.token_hex(16)
+_IMAGE_KINDS = ("image_url", "input_image", "image_pil", "image")
+_SCALING = {"min_pixels", "max_pixels", "resized_height", "resized_width"}  # as in Qwen's examples
 
 
-def clean_messages(messages: object, embed: Embed | None = None) -> list[Message]:
+class PlacedUrl(str):
+    """An image's URL in a chat that was translated, with its place in the original request."""
+
+    where: str
+
+
+class PartReaders(NamedTuple):
+    """What takes the parts that are not text. Without its reader, such a part is refused."""
+
+    embed: Embed | None = None
+    image: Callable[[str, object], None] | None = None  # takes its place, and a URL or a picture
+
+
+def clean_messages(messages: object, readers: PartReaders = PartReaders()) -> list[Message]:  # noqa: B008
     if not isinstance(messages, list | tuple) or not messages:
         raise refusal("messages", "a list of at least one message", messages)
     fields = (
@@ -43,7 +61,7 @@ def clean_messages(messages: object, embed: Embed | None = None) -> list[Message
     )
     parts = sum(len(field) for field in fields if isinstance(field, list | tuple))
     _check_size("parts and tool calls", parts, MAX_PARTS)
-    chat = [_clean(message, f"messages[{i}]", embed) for i, message in enumerate(messages)]
+    chat = [_clean(message, f"messages[{i}]", readers) for i, message in enumerate(messages)]
     functions = [call["function"] for message in chat for call in message.get("tool_calls", ())]
     arguments = [text for f in functions if isinstance(text := f["arguments"], str)]
     texts = [*arguments, *(text for message in chat for text in message["content"])]
@@ -56,6 +74,14 @@ def clean_messages(messages: object, embed: Embed | None = None) -> list[Message
             with suppress(ValueError, RecursionError):
                 function["arguments"] = json.loads(function["arguments"])
     return chat
+
+
+def has_images(messages: object) -> bool:
+    """Looks at messages that have not been validated."""
+    chat = messages if isinstance(messages, list) else ()
+    contents = (message.get("content") for message in chat if isinstance(message, dict))
+    parts = (part for own in contents if isinstance(own, list) for part in own)
+    return any(isinstance(part, dict) and part.get("type") in _IMAGE_KINDS for part in parts)
 
 
 def _check_size(what: str, count: int, limit: int) -> None:
@@ -117,7 +143,7 @@ def only_fields(value: object, where: str, kinds: Mapping[str, Any]) -> dict[str
     return given
 
 
-def _clean(message: Any, where: str, embed: Embed | None) -> Message:
+def _clean(message: Any, where: str, readers: PartReaders) -> Message:
     given = _without_notes(message, where, _FIELDS)
     if (role := given.get("role")) not in _ROLES:
         raise refusal(f"{where}.role", f"one of {', '.join(_ROLES)}", role)
@@ -130,7 +156,7 @@ def _clean(message: Any, where: str, embed: Embed | None) -> Message:
             raise refusal(f"{where}.role", "assistant where there are tool_calls", role)
         given["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
     content = given.get("content", "" if role in ("assistant", "tool") else message.get("content"))
-    texts = _texts_of(content, f"{where}.content", embed)
+    texts = _texts_of(content, f"{where}.content", readers)
     if refused := given.pop("refusal", None):
         texts = [*filter(None, texts), refused]
     return given | {"role": _ROLES[role], "content": texts}
@@ -148,23 +174,26 @@ def _call(call: object, where: str) -> dict[str, Any]:
     return given | {"function": {"name": function["name"], "arguments": arguments}}
 
 
-def _texts_of(content: object, where: str, embed: Embed | None) -> list[str]:
+def _texts_of(content: object, where: str, readers: PartReaders) -> list[str]:
     if isinstance(content, str):
         return [content]
     if not isinstance(content, list | tuple):
         raise refusal(where, "a string or a list of text parts", content)
-    return [_text_of_part(part, f"{where}[{i}]", embed) for i, part in enumerate(content)] or [""]
+    return [_text_of_part(part, f"{where}[{i}]", readers) for i, part in enumerate(content)] or [""]
 
 
-def _text_of_part(part: object, where: str, embed: Embed | None) -> str:
+def _text_of_part(part: object, where: str, readers: PartReaders) -> str:
     if isinstance(part, str):
         return part
     if not isinstance(part, Mapping):
         raise refusal(where, "a text part", part)
-    if (kind := part.get("type")) not in list(_TEXT_KEYS) and not (
-        embed and kind == "prompt_embeds"
-    ):
-        raise refusal(f"{where}.type", "text or prompt_embeds", kind)
+    (embed, take_image), kind = readers, part.get("type")
+    if take_image and kind in _IMAGE_KINDS:
+        image = _image_of(part, where)
+        take_image(image.where if isinstance(image, PlacedUrl) else where, image)
+        return IMAGE
+    if kind not in list(_TEXT_KEYS) and not (embed and kind == "prompt_embeds"):
+        raise refusal(f"{where}.type", "text, image_url or prompt_embeds", kind)
     payload = _TEXT_KEYS.get(str(kind), "data")
     _without_notes({**part, payload: None}, where, {"type": str, "id": str, payload: object})
     if embed and kind == "prompt_embeds":
@@ -172,6 +201,30 @@ def _text_of_part(part: object, where: str, embed: Embed | None) -> str:
     if not isinstance(text := part.get(payload), str):
         raise refusal(f"{where}.{payload}", "a string", text)
     return text
+
+
+def _image_of(part: Mapping[str, Any], where: str) -> object:
+    """vLLM's `uuid` would stand for the image in caches. Here only its pixels do."""
+    key = "image_url" if part["type"] == "input_image" else part["type"]
+    key = "url" if key == "image" and "url" in part else key  # as transformers has it
+    if scaling := sorted(part.keys() & _SCALING):
+        message = f"{where} has {scaling[0]}. Give that in mm_processor_kwargs, for all images."
+        raise InvalidRequestError(message, where)
+    labels = dict.fromkeys(("type", "id", "uuid", "detail"), str)
+    _without_notes({**part, key: None}, where, labels | {key: object})
+    image, detail = part.get(key), part.get("detail")
+    if key == "image_url" and isinstance(image, Mapping):
+        given = only_fields(
+            image, f"{where}.{key}", dict.fromkeys(("url", "detail", "format", "mime_type"), str)
+        )
+        image, detail = given.get("url"), given.get("detail", detail)
+    if image is None or (key == "image_url" and not isinstance(image, str)):
+        raise refusal(
+            f"{where}.{key}", "an object with a url" if key == "image_url" else "an image", image
+        )
+    if detail == "low":
+        log_once("An image's detail changes nothing. Use mm_processor_kwargs for fewer tokens.")
+    return image
 
 
 def refusal(where: str, expected: str, value: object) -> InvalidRequestError:

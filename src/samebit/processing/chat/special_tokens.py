@@ -12,7 +12,7 @@ from typing import Any
 import tokenizers
 
 from samebit.errors import InvalidRequestError, brief
-from samebit.processing.chat.messages import Message
+from samebit.processing.chat.messages import IMAGE, Message
 from samebit.processing.chat.template import Chat
 from samebit.processing.tokenization.tokenizer import Tokenizer
 from samebit.processing.tokenization.windows import Tokens, tokenize
@@ -114,7 +114,7 @@ class Markers:
             return (tuple if isinstance(value, tuple) else list)(
                 self._mask(item, keep_tags) for item in value
             )
-        if not isinstance(value, str):
+        if not isinstance(value, str) or value == IMAGE:
             return value
         for tag in _REPLY_TAGS + _OTHER_TAGS if keep_tags else ():
             value = value.replace(tag, _SHIELDS[tag[0]] + tag[1:])

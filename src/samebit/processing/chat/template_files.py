@@ -24,7 +24,10 @@ def find_template(origin: Path | Metadata, override: str | None) -> str | None:
         return MetadataReader(origin, "tokenizer.").take("chat_template", str) or None
     if (origin / "chat_template.jinja").exists():
         return read_text(origin / "chat_template.jinja")
-    files = (read_json(origin / name, optional=True) for name in TEMPLATE_FILES[1:3])
+    names = TEMPLATE_FILES[1:3]
+    if "vision_config" in read_json(origin / "config.json", optional=True):
+        names = names[::-1]  # the processor's template is the one that shows images
+    files = (read_json(origin / name, optional=True) for name in names)
     return next(filter(None, map(_template_in, files)), None)
 
 

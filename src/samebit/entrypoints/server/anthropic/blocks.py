@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from samebit.entrypoints.server.anthropic.tools import Tools
-from samebit.entrypoints.server.translation.conversation import Conversation, unpack_reasoning
+from samebit.entrypoints.server.translation.conversation import (
+    Conversation,
+    image_part,
+    unpack_reasoning,
+)
 from samebit.entrypoints.server.translation.fields import (
     Json,
     each,
@@ -20,7 +24,9 @@ from samebit.processing.chat.messages import refusal
 # Claude Code starts its system prompt with this, and a value that would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 _ERROR = "Error: "  # a chat has no field for a result that is one
-_TEXT_ONLY = "samebit reads only text, thinking, tool calls and their results."
+_TEXT_ONLY = (
+    "samebit reads text, thinking, tool calls, their results, and the images of users and tools."
+)
 
 
 class BlockReader:
@@ -75,7 +81,7 @@ class BlockReader:
 
     def _user_block(self, block: Json, where: str) -> None:
         if type_of(block, where) != "tool_result":
-            self._chat.add("user", [_text(block, where)], joins=True)
+            self._chat.add("user", [_text_or_image(block, where)], joins=True)
             return
         optional: Json = {"content": str | list, "is_error": bool, "status": str}
         result = read(block, where, {"tool_use_id": str}, optional, "type cache_control")
@@ -85,12 +91,12 @@ class BlockReader:
         ]
         status = one_of(result.get("status"), f"{where}.status", "completed", "failed")
         if result.get("is_error") or status == "failed":
-            texts[0] = _ERROR + texts[0]
+            texts[:1] = [_ERROR + texts[0]] if isinstance(texts[0], str) else [_ERROR, texts[0]]
         self._chat.add_result(result["tool_use_id"], texts)
 
-    def _result_text(self, block: Json, where: str) -> str:
+    def _result_text(self, block: Json, where: str) -> str | Json:
         if type_of(block, where) != "tool_reference":
-            return _text(block, where)
+            return _text_or_image(block, where)
         name = read(block, where, {"tool_name": str}, inert="type cache_control")["tool_name"]
         return self._tools.load(name, where)
 
@@ -104,6 +110,19 @@ class BlockReader:
             self._chat.add_reasoning(_thinking(block, where))
         else:
             self._chat.add_text([_text(block, where)], joins=True)
+
+
+def _text_or_image(block: Json, where: str) -> str | Json:
+    if type_of(block, where) != "image":
+        return _text(block, where)
+    source = read(block, where, {"source": dict}, inert="type cache_control")["source"]
+    if (kind := type_of(source, where := f"{where}.source")) == "url":
+        return image_part(where, read(source, where, {"url": str}, inert="type")["url"])
+    if kind != "base64":
+        raise unsupported(where, kind, "Give the image as base64, or by its url.")
+    return image_part(
+        where, "data:;base64," + read(source, where, {"data": str}, inert="type media_type")["data"]
+    )
 
 
 def _text(block: Json, where: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 from samebit.engine.args import EngineArgs
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.manifest import Manifest
+from samebit.engine.model_info import ModelInfo
 from samebit.entrypoints.launch import SharedCores, open_engine
 from samebit.entrypoints.server.extra_models import models_to_serve
 from samebit.entrypoints.server.openai.chat import ChatReply
@@ -28,6 +29,7 @@ from samebit.entrypoints.server.pooling.reply import PoolingReply
 from samebit.entrypoints.server.pooling.schemas import PoolingBody
 from samebit.entrypoints.server.thread_pools import Kind, ThreadPools
 from samebit.errors import ConfigError
+from samebit.processing.chat.messages import has_images
 from samebit.processing.replies.selection import AUTO, NONE
 
 logger = logging.getLogger(__name__)
@@ -130,13 +132,17 @@ class Api:
             make = partial(CompletionReply, engine, body, entry, seed_source)
         kind: Kind = "tools" if isinstance(body, ChatBody) and body.tools else "prompt"
         size += body.prompt_count * (_PROMPT_BYTES + body.listed_ids)
-        return await self.thread_pools.run("grammar" if body.has_structure else kind, size, make)
+        kind = "grammar" if body.has_structure else kind
+        return await self.thread_pools.run(
+            "image" if reads_images(engine.model, body) else kind, size, make
+        )
 
     async def count_tokens(self, body: ChatBody, *, size: int = 0) -> int:
         """Returns the length of the prompt that `reply_to` would give the model."""
         model, entry = self.find(body.model, "generate")
         work = partial(count_tokens, model.engine.model, body, entry.adapter)
-        return await self.thread_pools.run("prompt", size, work)
+        kind: Kind = "image" if reads_images(model.engine.model, body) else "prompt"
+        return await self.thread_pools.run(kind, size, work)
 
     async def pool(self, body: PoolingBody, *, size: int = 0) -> PoolingReply:
         """Prepares the reply to a request for embeddings or scores, as `reply_to` does."""
@@ -158,6 +164,11 @@ class Api:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def reads_images(model: ModelInfo, body: object) -> bool:
+    """Whether preparing a request may decode images."""
+    return not isinstance(model.images, str) and has_images(getattr(body, "messages", None))
 
 
 def _served(engine: BackgroundEngine, options: ApiOptions) -> ServedModel:

@@ -50,7 +50,7 @@ class ChatReply(Reply):
         chat = render_chat(
             engine.model, body.messages, self._decode_embeddings, adapter=served.adapter, **shaping
         )
-        self._date = {"chat_template_date": chat.clock_date} if chat.clock_date else {}
+        date = {"chat_template_date": chat.clock_date} if chat.clock_date else {}
         tools = tool_use(
             body, body.callable_tools(shaping["tools"]), engine.model, tool_call_parser
         )
@@ -62,13 +62,15 @@ class ChatReply(Reply):
             constraints=Constraints(body.output_format(), tools, chat.continued),
         )
         self._body, self._tools = body, tools
+        digests = [image.digest for image in self._requests[0].images]
+        self._inputs: Json = date | ({"image_digests": digests} if digests else {})
 
     @property
     def origin(self) -> Json:
         """The fields that say what made the reply, which every protocol returns."""
         request = self._requests[0]
         made_by = {"model": self.entry.name, "system_fingerprint": request.fingerprint}
-        return made_by | {"samebit_revision": REVISION, "seed": request.seed} | self._date
+        return made_by | {"samebit_revision": REVISION, "seed": request.seed} | self._inputs
 
     async def events(
         self, lease: Lease, idle_seconds: float | None = None
@@ -108,7 +110,7 @@ class ChatReply(Reply):
         }
 
     def _prompt_fields(self, output: RequestOutput) -> Json:
-        return self._prompt_details(output) | self._date
+        return self._prompt_details(output) | self._inputs
 
     def logprob(self, entry: Mapping[int, Logprob]) -> Json:
         """The list has the length asked for. The chosen token takes its last place if need be."""

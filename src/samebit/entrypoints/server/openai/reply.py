@@ -92,6 +92,7 @@ class Reply:
         body, requests = self._generation, self._requests
         size = body.sequences() * (_SEQUENCE_BYTES + _LISTED_ID_BYTES * body.listed_ids)
         size += sum(len(span.data) for request in requests for span in request.input.embeddings)
+        size += sum(span.tile.pixels.size for own in requests for span in own.input.images)
         size += sum(sys.getsizeof(request.prompt) for request in requests)
         return size + 2 * self._grammar_characters + _PROMPT_TOKEN_BYTES * self._prompt_tokens
 

@@ -273,6 +273,7 @@ class TemplateBody(Body):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Items[dict[str, Any]] = []
     reasoning_effort: Effort | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     def template_options(self) -> dict[str, Any]:
         add_prompt, continues = self.add_generation_prompt, self.continue_final_message
@@ -283,6 +284,7 @@ class TemplateBody(Body):
             "continue_final_message": continues,
             "variables": (self.chat_template_kwargs or {}) | documents,
             "reasoning_effort": self.reasoning_effort,
+            "image_options": self.mm_processor_kwargs,
         }
 
 

@@ -33,7 +33,7 @@ def tokenize(
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     if body.prompt is None:
         chat = render_chat(model, body.messages, adapter=adapter, **body.template_options())
-        ids, _ = read_chat(model, chat, add_special_tokens=special)
+        ids = read_chat(model, chat, add_special_tokens=special).ids
     else:
         for name in sorted(body.model_fields_set & TemplateBody.model_fields.keys()):
             raise InvalidRequestError(f"{name} applies to messages, and not to a prompt.", name)

@@ -9,7 +9,7 @@ from samebit.cancellation import check_cancelled
 from samebit.entrypoints.server.limits import MAX_MESSAGES
 from samebit.entrypoints.server.translation.fields import Json
 from samebit.errors import InvalidRequestError
-from samebit.processing.chat.messages import MAX_PARTS
+from samebit.processing.chat.messages import MAX_PARTS, PlacedUrl
 
 _PACKED = "samebit:"
 
@@ -25,6 +25,12 @@ def unpack_reasoning(packed: str) -> str | None:
         with suppress(ValueError):
             return base64.b64decode(packed.removeprefix(_PACKED), validate=True).decode()
     return None
+
+
+def image_part(where: str, url: str, detail: str | None = None) -> Json:
+    """Returns a chat's image, which can stand among the texts of a user or a tool."""
+    (placed := PlacedUrl(url)).where = where
+    return {"type": "image_url", "image_url": {"url": placed, "detail": detail}}
 
 
 def function_tool(name: str, description: object, parameters: object, strict: object) -> Json:
@@ -65,7 +71,7 @@ class Conversation:
         self._pieces += pieces
         self._check_limit(self._pieces, MAX_PARTS, "items, blocks and parts")
 
-    def add(self, role: str, texts: Sequence[str], *, joins: bool = False) -> None:
+    def add(self, role: str, texts: Sequence[str | Json], *, joins: bool = False) -> None:
         """Adds a user or system message. If it `joins`, it may extend one of the same role."""
         last = self._messages[-1] if self._messages else None
         if joins and isinstance(last, dict) and last["role"] == role:
@@ -73,7 +79,7 @@ class Conversation:
         else:
             self._append({"role": role, "content": [*texts]})
 
-    def add_result(self, call_id: str, texts: Sequence[str]) -> None:
+    def add_result(self, call_id: str, texts: Sequence[str | Json]) -> None:
         self._append({"role": "tool", "tool_call_id": call_id, "content": [*texts]})
 
     def add_reasoning(self, text: str) -> None:

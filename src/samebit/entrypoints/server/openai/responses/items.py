@@ -3,7 +3,11 @@
 from typing import Any
 
 from samebit.entrypoints.server.openai.responses.tools import custom_arguments, flat_name
-from samebit.entrypoints.server.translation.conversation import Conversation, unpack_reasoning
+from samebit.entrypoints.server.translation.conversation import (
+    Conversation,
+    image_part,
+    unpack_reasoning,
+)
 from samebit.entrypoints.server.translation.fields import (
     Json,
     each,
@@ -50,7 +54,7 @@ class ItemReader:
     def _message(self, item: Json, where: str) -> None:
         message = read(item, where, {"role": str, "content": str | list}, inert=f"{_LABELS} phase")
         role = one_of(message["role"], f"{where}.role", "user", "assistant", "system", "developer")
-        texts = self._texts(message["content"], f"{where}.content")
+        texts = self._texts(message["content"], f"{where}.content", has_images=role != "assistant")
         if role == "assistant":
             self.chat.add_text(texts)
         else:
@@ -78,16 +82,30 @@ class ItemReader:
     def _output(self, item: Json, where: str) -> None:
         required: Json = {"call_id": str, "output": str | list}
         result = read(item, where, required, inert=f"{_LABELS} caller name namespace")
-        self.chat.add_result(result["call_id"], self._texts(result["output"], f"{where}.output"))
+        self.chat.add_result(
+            result["call_id"], self._texts(result["output"], f"{where}.output", has_images=True)
+        )
 
-    def _texts(self, content: str | list[Any], where: str) -> list[str]:
+    def _texts(
+        self, content: str | list[Any], where: str, *, has_images: bool = False
+    ) -> list[Any]:
         if isinstance(content, str):
             return [content]
         self.chat.count(len(content))
-        return [_text(part, place) for part, place in each(content, where)] or [""]
+        parts = each(content, where)
+        return [(_part if has_images else _text)(part, place) for part, place in parts] or [""]
+
+
+def _part(part: object, where: str) -> str | Json:
+    if type_of(part, where) != "input_image":
+        return _text(part, where)
+    given = read(part, where, {}, {"image_url": str, "file_id": str, "detail": str}, "type")
+    if "image_url" not in given:
+        raise InvalidRequestError(f"{where} needs an image_url, since no files are stored.", where)
+    return image_part(where, given["image_url"], given.get("detail"))
 
 
 def _text(part: object, where: str) -> str:
     if not (key := _TEXT_KEYS.get(kind := type_of(part, where))):
-        raise unsupported(where, kind, "samebit reads only text.")
+        raise unsupported(where, kind, "samebit reads text, and images from users and tools.")
     return str(read(part, where, {key: str}, inert="type annotations logprobs parsed")[key])

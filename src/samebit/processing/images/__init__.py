@@ -1,0 +1,1 @@
+"""Images in prompts: fetching them, decoding them, and cutting them into tiles."""
