@@ -54,6 +54,7 @@ SamplerInput sampler_input_from(nb::handle object) {
     draw.allowed_bits.emplace(first, first + bytes.size());
   }
   read(object, "processed_logprobs", draw.processed_logprobs);
+  read(object, "forced_id", draw.forced_id);
   return draw;
 }
 

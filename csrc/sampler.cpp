@@ -57,6 +57,7 @@ class RowSampler {
     } else if (!draw_token(adjust(logits, *draw), *draw, sample.token_id)) {
       return false;
     }
+    if (draw && draw->forced_id) sample.token_id = *draw->forced_id;
     if (!request.num_logprobs) return true;
     if (draw && draw->processed_logprobs) {
       score(processed(), kProcessedFloor, sample);
@@ -311,6 +312,7 @@ void check(const LogitsRequest& request, int rows, int vocabulary) {
   if (!draw) return check_id(std::get<int>(request.token));
   for (const auto* ids : {&draw->prompt_ids, &draw->output_ids, &draw->banned_ids})
     std::for_each(ids->begin(), ids->end(), check_id);
+  if (draw->forced_id) check_id(*draw->forced_id);
   if (draw->allowed_ids)
     std::for_each(draw->allowed_ids->begin(), draw->allowed_ids->end(), check_id);
   const auto modest = [](double value) { return std::abs(value) <= 1e6; };

@@ -23,6 +23,7 @@ struct SamplerInput {
   std::optional<std::vector<int>> allowed_ids;
   std::optional<std::vector<uint8_t>> allowed_bits;
   bool processed_logprobs;
+  std::optional<int> forced_id;
 };
 
 // A request to sample or score a token at one row of the batch.

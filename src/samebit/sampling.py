@@ -32,6 +32,7 @@ class SamplerInput(NamedTuple):
     # A bit for each token id, lowest first. Ids past the end are masked.
     allowed_bits: bytes | None = None
     processed_logprobs: bool = False  # report logprobs after processing, not of the raw logits
+    forced_id: int | None = None  # is reported in place of the token that is drawn
 
 
 class SamplerOutput(NamedTuple):
@@ -101,7 +102,7 @@ class SamplerInputBuilder:
         repeats = params.repetition_penalty != 1
         self._reads_output = repeats or bool(params.frequency_penalty or params.presence_penalty)
         self._bad_words, self._num_bad_words = BadWords(bad_words), len(bad_words)
-        self._min_tokens = params.min_tokens
+        self._min_tokens, self._trace = params.min_tokens, params.trace_decode_token_ids or ()
         self._banned = tuple(sorted(suppressed_ids))
         self._banned_at_first = tuple(sorted(stop_ids | suppressed_ids)) if self._min_tokens else ()
         self._template = SamplerInput(
@@ -149,9 +150,14 @@ class SamplerInputBuilder:
         banned = self._banned_at_first if position < self._min_tokens else self._banned
         if self._num_bad_words:
             banned = tuple(sorted({*banned, *self._bad_words.banned_after(output_ids, drafts)}))
+        mask = self.allowed_bits(output_ids, drafts)
+        forced = self._trace[position] if position < len(self._trace) else None
+        if mask and forced is not None and not allows(mask, forced):
+            mask = b""  # which fails the row, since the grammar has no state after that token
         return self._template._replace(
             position=position,
             output_ids=(*output_ids, *drafts) if self._reads_output else (),
             banned_ids=banned,
-            allowed_bits=self.allowed_bits(output_ids, drafts),
+            forced_id=forced,
+            allowed_bits=mask,
         )

@@ -144,6 +144,7 @@ class SamplingParams:
     detokenize: _Switch = True
     logprobs: Annotated[int | None, integer_rule(0, INT32_MAX)] = None
     prompt_logprobs: Annotated[int | None, integer_rule(0, INT32_MAX)] = None
+    trace_decode_token_ids: list[int] | None = None
     truncate_prompt_tokens: Annotated[int | None, TRUNCATION] = None
     truncation_side: Annotated[Literal["left", "right"] | None, Rule("left or right")] = None
     structured_outputs: StructuredOutputsParams | None = None
@@ -166,11 +167,13 @@ class SamplingParams:
             log_once("best_of changes nothing. It equals n.")
         if self.stop and not self.detokenize:
             raise InvalidRequestError("stop needs detokenize to be True.", "stop")
-        for name in ("stop_token_ids", "allowed_token_ids"):
+        for name in ("stop_token_ids", "allowed_token_ids", "trace_decode_token_ids"):
             if (ids := getattr(self, name)) is not None:
-                setattr(self, name, token_id_list(name, ids))
-        if self.allowed_token_ids == []:
-            raise _refusal("allowed_token_ids", "a list of at least one id", [])
+                setattr(self, name, ids := token_id_list(name, ids))
+            if ids == [] and name != "stop_token_ids":
+                raise _refusal(name, "a list of at least one id", [])
+        if self.trace_decode_token_ids:
+            self.max_tokens = len(self.trace_decode_token_ids)
         self.output_format()
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise _refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
@@ -194,6 +197,10 @@ class SamplingParams:
                 raise _refusal(name, "a StructuredOutputsParams", value)
             return value.output_format(name)
         return None
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
 
     @property
     def stop_strings(self) -> list[str]:

@@ -94,6 +94,15 @@ def tiny_tensors(config, dtype=ml_dtypes.bfloat16):
     }
 
 
+def trained_tensors(step, config=None):
+    """Every tensor differs a little from that of any other step."""
+    tensors = tiny_tensors(config or tiny_config(), np.float32)
+    return {
+        name: (own + numbers(f"{name} {step}", *own.shape) / 16).astype(ml_dtypes.bfloat16)
+        for name, own in tensors.items()
+    }
+
+
 def tiny_values(name, shape):
     if "norm" in name or name.endswith(("scale", "scalar")):
         return 1 + numbers(name, *shape) / 2

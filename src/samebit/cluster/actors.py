@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from samebit.cluster.placement import RankPlacement, actor_options, reserve
+from samebit.cluster.placement import RankPlacement, Reservation, actor_options
 from samebit.cluster.rank import Rank
 from samebit.engine.args import EngineArgs
 from samebit.errors import EngineDeadError, SamebitError
@@ -60,9 +60,9 @@ class RankActors:
         self._cleanup.close()
 
 
-def start_rank_actors(args: EngineArgs) -> RankActors:
+def start_rank_actors(args: EngineArgs, reservation: Reservation) -> RankActors:
     with ExitStack() as stack:
-        rank_placements = stack.enter_context(reserve(args)).rank_placements(0)
+        rank_placements = stack.enter_context(reservation.held(args)).rank_placements(0)
         return RankActors(rank_placements, stack.pop_all())
 
 

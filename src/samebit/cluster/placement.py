@@ -1,5 +1,6 @@
 """Reserves CPUs on Ray, with one placement group for each replica."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -69,6 +70,27 @@ def actor_options(group: PlacementGroup, bundle: int) -> dict[str, Any]:
     if gib := kv_space_gib():  # an existing cluster does not inherit our environment
         options["runtime_env"] = {"env_vars": {KV_SPACE_VARIABLE: str(gib)}}
     return options
+
+
+class Reservation:
+    """Lets the engines of one model share placement groups, while new weights replace old ones."""
+
+    def __init__(self) -> None:
+        self._lock, self._cleanup, self._holders = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def held(self, args: EngineArgs) -> Iterator[Placement]:
+        with self._lock:
+            if not self._holders:
+                self._placement = self._cleanup.enter_context(reserve(args))
+            self._holders += 1
+        try:
+            yield self._placement
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._cleanup.close()
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any, Protocol, Self
 from weakref import WeakValueDictionary
 
@@ -110,12 +109,7 @@ def _worst_first(result: ChunkResult) -> tuple[bool, int]:
 def build_on_ranks(
     args: EngineArgs, start: Callable[[], Ranks] | None = None, sharers: int = 1
 ) -> BuiltEngine:
-    """Builds a tensor-parallel engine. `start` starts the ranks; by default `args` says how."""
-    if start is None and args.ranks_on_ray:
-        from samebit.cluster.actors import start_rank_actors
-
-        start = partial(start_rank_actors, args)
-
+    """Builds a tensor-parallel engine. `start` starts the ranks, by default as local processes."""
     with ExitStack() as on_failure:
 
         def open_group(

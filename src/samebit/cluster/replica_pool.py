@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack
@@ -13,7 +13,7 @@ import ray
 from ray.exceptions import RayError
 
 from samebit.cluster.actors import from_ray_error
-from samebit.cluster.placement import reserve
+from samebit.cluster.placement import Reservation
 from samebit.cluster.replica import ReplicaInfo, ReplicaOutputs, ReplicaRequest, pack_request
 from samebit.cluster.routing import Router, prefix_keys
 from samebit.cluster.settings import portable
@@ -66,7 +66,8 @@ class ReplicaPool:
     ) -> None:
         self.supervisors = list(supervisors)
         self._args, self._infos, self._cleanup = args, supervisors, cleanup
-        pool_tokens = min(info.plan.blocks for info in supervisors.values()) * args.block_size
+        self.blocks = min(info.plan.blocks for info in supervisors.values())
+        pool_tokens = self.blocks * args.block_size
         self._router = Router[ReplicaSupervisor](pool_tokens if args.enable_prefix_caching else 0)
         self._events: deque[tuple[ReplicaSupervisor, Event]] = deque()
         self._deltas: list[Delta] = []
@@ -140,7 +141,7 @@ class ReplicaPool:
             running=sum(load.running for load in loads),
             waiting=sum(load.waiting for load in loads),
             kv_usage=sum(load.kv_usage for load in loads) / max(1, len(self._num_sequences)),
-            counts=_total([retired, *(load.counts for load in loads)]),
+            counts=SchedulerCounts.total([retired, *(load.counts for load in loads)]),
             replicas=len(self._num_sequences),
             resumed_requests=self._resumed,
         )
@@ -217,7 +218,10 @@ class ReplicaPool:
                 message = f"{job.replica_failures} replicas died while running this request."
                 self._fail(job, GenerationError(message))
         retired, living = self._loads
-        self._loads = (_total([retired, living[supervisor].counts]), living | {supervisor: _IDLE})
+        self._loads = (
+            SchedulerCounts.total([retired, living[supervisor].counts]),
+            living | {supervisor: _IDLE},
+        )
         del self._num_sequences[supervisor]
         self._router.forget(supervisor)
         self._send([job for job in interrupted if self.is_live(job.request)])
@@ -238,16 +242,14 @@ class ReplicaPool:
             del self._by_dispatch_id[dispatch_id]
 
 
-def _total(counts: Sequence[SchedulerCounts]) -> SchedulerCounts:
-    return SchedulerCounts(**sum((Counter(vars(each)) for each in counts), Counter[str]()))
-
-
-def open_replica_pool(given: EngineArgs) -> tuple[InputProcessor, ReplicaPool]:
+def open_replica_pool(
+    given: EngineArgs, reservation: Reservation
+) -> tuple[InputProcessor, ReplicaPool]:
     """Starts the replicas on Ray. This process reads all of the model except its weights."""
     speculative_config(given)  # rejects bad settings before Ray starts
     metadata, args = ModelMetadata(given), portable(given)
     with ExitStack() as stack:
-        placement, supervisors = stack.enter_context(reserve(args)), []
+        placement, supervisors = stack.enter_context(reservation.held(args)), []
         for number in range(args.data_parallel_size):
             supervisors.append(ReplicaSupervisor(number, placement))
             stack.callback(supervisors[-1].close)

@@ -224,6 +224,7 @@ class EngineArgs:
     max_logprobs: Annotated[int, _integer(0, INT32_MAX)] = _setting(
         20, "The most top logprobs that a request may ask for."
     )
+    vary_repeats: _Switch = _setting(False, "With --seed, a repeated prompt gets a new sample.")
     logprobs_mode: Annotated[str, _one_of("raw_logprobs", "processed_logprobs")] = _setting(
         "raw_logprobs",
         "processed_logprobs gives an output's logprobs after penalties, temperature and filters.",

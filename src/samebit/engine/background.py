@@ -13,6 +13,7 @@ from functools import partial
 from samebit.engine.args import EngineArgs
 from samebit.engine.core import Delta, EngineCore
 from samebit.engine.inputs.processor import InputProcessor, Request
+from samebit.engine.inputs.repeats import Repeats
 from samebit.engine.outputs.output_queue import (
     AsyncOutputQueue,
     BlockingOutputQueue,
@@ -46,7 +47,7 @@ class BackgroundEngine:
     ) -> None:
         self._turns = turns or Turns()
         self.input_processor, self.engine = input_processor, engine
-        self.args = args
+        self.args, self.blocks, self.repeats = args, engine.blocks, Repeats(args.vary_repeats)
         self.model = self.input_processor.model
         self.stats = Stats(
             self.engine,
@@ -55,6 +56,8 @@ class BackgroundEngine:
         )
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._output_queues: dict[Request, OutputQueue] = {}
+        self._submitted = self._ended = 0
+        self._aborts_all = False
         self._death: str | None = None
         self._death_lock = threading.RLock()  # so that no command is queued after the loop stops
         self._thread = threading.Thread(target=self._run, name="samebit-engine", daemon=True)
@@ -107,7 +110,17 @@ class BackgroundEngine:
                     yield batch
 
     def submit(self, output_queue: OutputQueue, *, fair: bool) -> None:
-        self._send(partial(self._add, output_queue, time.monotonic(), fair))
+        with self._death_lock:
+            self._send(partial(self._add, output_queue, time.monotonic(), fair))
+            self._submitted += len(output_queue.requests)
+
+    @property
+    def is_idle(self) -> bool:
+        return self._ended >= self._submitted or self._death is not None
+
+    def abort_all(self, is_on: bool) -> None:
+        """While this is on, it also aborts each request that arrives."""
+        self._commands.put(partial(self._abort_all, is_on))
 
     def abort(self, requests: Iterable[Request]) -> None:
         self._commands.put(partial(self._abort, list(requests)))
@@ -128,6 +141,12 @@ class BackgroundEngine:
         self._stop(CLOSED)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def release(self) -> None:
+        """Closes the engine, and lets go of its memory while callers may still hold this object."""
+        self.close()
+        self.input_processor.adapters.close()
+        del self.engine, self.stats
 
     def _send(self, command: Callable[[], object]) -> None:
         with self._death_lock:
@@ -179,6 +198,11 @@ class BackgroundEngine:
             for request in output_queue.requests:
                 self.stats.arrived(request, arrived)
             self.engine.add(*output_queue.requests, fair=fair)
+            self._abort(output_queue.requests if self._aborts_all else ())
+
+    def _abort_all(self, is_on: bool) -> None:
+        self._aborts_all = is_on
+        self._abort([*self._output_queues] if is_on else ())
 
     def _abort(self, requests: Iterable[Request]) -> None:
         if self._death is None:
@@ -198,6 +222,7 @@ class BackgroundEngine:
         for request in dict.fromkeys(delta.request for delta in deltas):
             if not self.engine.is_live(request):
                 self.stats.ended(request)
+                self._ended += 1
                 ready.add(self._output_queues.pop(request))
             elif request.params.output_kind is not RequestOutputKind.FINAL_ONLY:
                 ready.add(self._output_queues[request])

@@ -11,7 +11,7 @@ from samebit.engine.images import ImageFeatures
 from samebit.engine.inputs.processor import Request, ResumeState
 from samebit.engine.model_info import ModelInfo
 from samebit.engine.outputs.stop_checker import TextStopChecker
-from samebit.errors import GenerationError, SamebitError
+from samebit.errors import GenerationError, InvalidRequestError, SamebitError
 from samebit.processing.grammars.matchers import Masks
 from samebit.runner.runner import Executor
 from samebit.sampling import SamplerInputBuilder, SamplerOutput
@@ -48,6 +48,8 @@ class EngineLoad(NamedTuple):
 
 class EngineCore(Protocol):
     """The interface that `BackgroundEngine` drives: one `Engine`, or a pool of replicas."""
+
+    blocks: int  # of its KV pool, or of the smallest
 
     @property
     def has_work(self) -> bool: ...
@@ -111,7 +113,7 @@ class Engine:
         speculator: Speculator | None = None,
         images: ImageFeatures | None = None,
     ) -> None:
-        self.scheduler = scheduler
+        self.scheduler, self.blocks = scheduler, scheduler.tables.pool.capacity
         self.fair_queue = FairQueue(scheduler, self._create_sequence, pools=bool(model.pooling))
         self.runner = runner
         self.speculator, self.images = speculator, images
@@ -279,6 +281,7 @@ class Engine:
     def _delta(self, progress: Progress) -> Delta:
         sequence, ended = progress.sequence, bool(progress.finish or progress.error)
         request, number, text, masks = self._choices[sequence]
+        off_grammar = _off_grammar(request, sequence) if progress.error else None
         if ended:
             del self._choices[sequence], self._live[request].sequences[number]
             if not self._live[request].sequences:
@@ -288,7 +291,7 @@ class Engine:
                 masks.close()
         finish, error = progress.finish, None
         if progress.error:
-            error = (masks and masks.error) or GenerationError(progress.error)
+            error = (masks and masks.error) or off_grammar or GenerationError(progress.error)
         is_full = len(sequence.output_ids) == sequence.max_tokens
         if is_full and finish == Finish("length") and request.error_at_limit:
             finish, error = None, request.error_at_limit
@@ -303,6 +306,15 @@ class Engine:
             error,
             progress.pooled,
         )
+
+
+def _off_grammar(request: Request, sequence: Sequence) -> InvalidRequestError | None:
+    """Returns the error for a failed sequence, if its trace goes on with a forbidden token."""
+    is_known = request.params.trace_decode_token_ids and sequence.can_sample()
+    if not is_known or sequence.sampler_input(()).allowed_bits != b"":
+        return None
+    name = "trace_decode_token_ids"
+    return InvalidRequestError(f"The grammar forbids {name}[{len(sequence.output_ids)}].", name)
 
 
 def _shared_state(model: ModelInfo, request: Request) -> _SharedState:

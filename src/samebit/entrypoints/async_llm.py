@@ -1,8 +1,8 @@
 """`AsyncLLM`, the asyncio interface for streaming generation."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Hashable, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Hashable, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from samebit.engine.inputs.adapters import LoRARequest
 from samebit.engine.inputs.processor import Request
 from samebit.engine.inputs.prompts import Prompt
 from samebit.engine.outputs.request_output import RequestOutput
+from samebit.entrypoints.live.checkpoints import NewWeights
 from samebit.entrypoints.llm_base import LLMBase, check_arguments, with_tokenization
 from samebit.errors import InvalidRequestError, brief
 from samebit.processing.tokenization.windows import WINDOW
@@ -48,7 +49,7 @@ class AsyncLLM(LLMBase):
     ) -> AsyncGenerator[RequestOutput]:
         """Yields outputs as tokens arrive. Closing or cancelling it aborts the request."""
         check_arguments(self.generate, others)
-        engine = self._background
+        live = self._live
         sampling_params, add_special_tokens = with_tokenization(
             sampling_params, tokenization_kwargs, add_special_tokens=True
         )
@@ -58,27 +59,34 @@ class AsyncLLM(LLMBase):
             )
         self._running[request_id] = processed = asyncio.get_running_loop().create_future()
         try:
-            resolve = engine.input_processor.adapters.resolve
-            adapter = (
-                None if lora_request is None else await asyncio.to_thread(resolve, lora_request)
-            )
-            process = partial(
-                engine.input_processor.process,
-                request_id,
-                prompt,
-                sampling_params,
-                adapter=adapter,
-                add_special_tokens=add_special_tokens,
-                priority=priority,
-            )
-            is_slow = sampling_params.output_format() or sampling_params.bad_words
-            request = await run_cancellable(process) if is_slow or _is_long(prompt) else process()
-            processed.set_result(request)  # a waiting `abort` resumes only after the submit below
-            async with aclosing(engine.stream([request])) as stream:
-                async for _, output in stream:
-                    if output.finished:
-                        del self._running[request_id]
-                    yield output
+            async with AsyncExitStack() as admission:
+                engine = await admission.enter_async_context(live.when_admitted())
+                resolve = engine.input_processor.adapters.resolve
+                adapter = (
+                    None if lora_request is None else await asyncio.to_thread(resolve, lora_request)
+                )
+                process = partial(
+                    engine.input_processor.process,
+                    request_id,
+                    prompt,
+                    sampling_params,
+                    adapter=adapter,
+                    add_special_tokens=add_special_tokens,
+                    priority=priority,
+                )
+                is_slow = sampling_params.output_format() or sampling_params.bad_words
+                request = (
+                    await run_cancellable(process) if is_slow or _is_long(prompt) else process()
+                )
+                if engine.args.seed is not None:
+                    (request,) = engine.repeats.applied([request])
+                processed.set_result(request)  # a waiting `abort` resumes only after the submit
+                async with aclosing(engine.stream([request])) as stream:
+                    async for _, output in stream:
+                        await admission.aclose()  # or a reader that stops would hold up an update
+                        if output.finished:
+                            del self._running[request_id]
+                        yield output
         finally:
             if not processed.done():
                 processed.set_result(None)
@@ -87,18 +95,59 @@ class AsyncLLM(LLMBase):
 
     async def abort(self, request_id: Hashable) -> None:
         """Ends a request with the finish reason "abort". An unknown id is ignored."""
-        processed = self._running.get(request_id)
-        if processed and (request := await asyncio.shield(processed)) and self._open_engine:
-            self._open_engine.abort([request])
+        live = self._open_engine
+        if not (live and (processed := self._running.get(request_id))):
+            return None
+
+        def abort(_: object) -> None:
+            if request := processed.result():
+                live.abort(request)
+
+        if live.is_paused or live.is_sleeping:  # it may be waiting for as long as that lasts
+            return processed.add_done_callback(abort)
+        return abort(await asyncio.shield(processed))
+
+    async def load_weights(self, weights: NewWeights, *, abort: bool = False) -> str:
+        """Like `LLM.load_weights`. The tensors are read on another thread."""
+        return await asyncio.to_thread(self._live.load_weights, weights, abort=abort)
+
+    async def pause_generation(
+        self,
+        *,
+        mode: str = "abort",
+        wait_for_inflight_requests: bool = False,
+        clear_cache: bool = True,
+    ) -> None:
+        """Holds new requests back. `mode` is abort, wait or keep, for the running ones.
+
+        `clear_cache` changes nothing, since new weights start with empty caches.
+        """
+        await asyncio.to_thread(self._live.pause, "wait" if wait_for_inflight_requests else mode)
+
+    async def resume_generation(self) -> None:
+        self._live.resume()
+
+    async def is_paused(self) -> bool:
+        return self._live.is_paused
+
+    async def sleep(self, level: int = 1) -> None:
+        """Like `LLM.sleep`. New requests wait until it wakes up."""
+        await asyncio.to_thread(self._live.sleep, level)
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await asyncio.to_thread(self._live.wake_up, tags)
+
+    async def is_sleeping(self) -> bool:
+        return self._live.is_sleeping
 
     async def check_health(self) -> None:
         """Raises `EngineDeadError` unless the step loop is running."""
-        self._background.check_health()
+        self._live.check_health()
 
     async def reset_prefix_cache(self, **others: Any) -> bool:
         """Empties the prefix cache. Always returns True."""
         check_arguments(self.reset_prefix_cache, others)
-        await asyncio.wrap_future(self._background.reset_prefix_cache())
+        await asyncio.to_thread(self._live.reset_prefix_cache)
         return True
 
 

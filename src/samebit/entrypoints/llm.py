@@ -16,9 +16,16 @@ from samebit.engine.inputs.chats import RenderedChat, render_chat
 from samebit.engine.inputs.constraints import Constraints
 from samebit.engine.inputs.processor import Request
 from samebit.engine.inputs.prompts import Prompt
-from samebit.engine.inputs.seeds import derived_seed
+from samebit.engine.inputs.seeds import repeated_seed
 from samebit.engine.outputs.request_output import RequestOutput
-from samebit.entrypoints.llm_base import as_batch, check_arguments, per_prompt, with_tokenization
+from samebit.entrypoints.live.checkpoints import NewWeights
+from samebit.entrypoints.llm_base import (
+    as_batch,
+    check_arguments,
+    on_one_version,
+    per_prompt,
+    with_tokenization,
+)
 from samebit.entrypoints.llm_pooling import PoolingMethods
 from samebit.entrypoints.progress import progress_bar
 from samebit.entrypoints.tokenizer import is_list_of_chats, without_own_template
@@ -52,6 +59,7 @@ class LLM(PoolingMethods):
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(**dataclasses.asdict(engine_args))
 
+    @on_one_version
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt] | None = None,
@@ -79,6 +87,7 @@ class LLM(PoolingMethods):
         )
         return self._run(requests, use_tqdm)
 
+    @on_one_version
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
@@ -120,8 +129,26 @@ class LLM(PoolingMethods):
     def reset_prefix_cache(self, **others: Any) -> bool:
         """Empties the prefix cache. Always returns True."""
         check_arguments(self.reset_prefix_cache, others)
-        self._background.reset_prefix_cache().result()
+        self._live.reset_prefix_cache()
         return True
+
+    def load_weights(self, weights: NewWeights, *, abort: bool = False) -> str:
+        """Replaces all weights by a folder's, or by named tensors. Returns the new fingerprint.
+
+        Running requests finish on the old weights, unless `abort` ends them. Bad weights raise
+        `ModelError`, and the old ones go on serving.
+        """
+        return self._live.load_weights(weights, abort=abort)
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the weights and the KV cache until `wake_up` or `load_weights`."""
+        self._live.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        self._live.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._live.is_sleeping
 
     def _adapters(self, lora: Adapters, count: int) -> list[LoadedAdapter | None]:
         loras, store = (
@@ -175,8 +202,7 @@ class LLM(PoolingMethods):
         seed, number = request.seed, self._requests_made
         self._requests_made += 1
         if request.params.seed is None and self._background.args.seed is not None:
-            if repeats := self._repeats[request.seed]:
-                seed = derived_seed(request.seed, repeats)
+            seed = repeated_seed(request.seed, self._repeats[request.seed])
             self._repeats[request.seed] += 1
         return dataclasses.replace(request, id=str(number), seed=seed)
 

@@ -2,16 +2,20 @@
 
 import inspect
 import os
+import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import wraps
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast
 
 from samebit.engine.args import EngineArgs
 from samebit.engine.background import CLOSED, BackgroundEngine
 from samebit.engine.inputs.prompts import Prompt
-from samebit.entrypoints.launch import open_engine
+from samebit.engine.model_info import ModelInfo
+from samebit.entrypoints.live.engine import LiveEngine
 from samebit.entrypoints.tokenizer import TransformersTokenizer
 from samebit.errors import EngineDeadError, InvalidRequestError, brief
 from samebit.policy import absent
@@ -19,6 +23,7 @@ from samebit.policy.requests import METHODS, TOKENIZATION
 from samebit.policy.screening import Screen
 from samebit.sampling_params import SamplingParams
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 _TOKENIZATION = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 
 
@@ -26,9 +31,11 @@ class LLMBase:
     """Owns an engine, and stops it when this object is closed or garbage-collected."""
 
     def __init__(self, args: EngineArgs) -> None:
-        self._open_engine: BackgroundEngine | None = open_engine(args)
-        self._model = self._open_engine.model
-        self._pid = os.getpid()
+        self._open_engine: LiveEngine[BackgroundEngine] | None = LiveEngine(
+            args, lambda new, _: new
+        )
+        self._last_model = self._open_engine.current.model
+        self._pid, self._call = os.getpid(), threading.local()
         self._finalizer = weakref.finalize(self, _close, self._open_engine, self._pid)
 
     @property
@@ -58,6 +65,7 @@ class LLMBase:
 
     def close(self) -> None:
         """Stops the engine and frees its memory. Unfinished requests raise `EngineDeadError`."""
+        self._last_model = self._model
         self._finalizer()
         self._open_engine = None
 
@@ -67,8 +75,29 @@ class LLMBase:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @contextmanager
+    def _one_version(self) -> Iterator[None]:
+        """Keeps `_background` the same within a call, while another thread loads new weights."""
+        with self._live.admitted() as self._call.engine:
+            try:
+                yield
+            finally:
+                del self._call.engine
+
+    @property
+    def _model(self) -> ModelInfo:
+        live = self._open_engine
+        return self._engine_of(live).model if live else self._last_model
+
     @property
     def _background(self) -> BackgroundEngine:
+        return self._engine_of(self._live)
+
+    def _engine_of(self, live: LiveEngine[BackgroundEngine]) -> BackgroundEngine:
+        return getattr(self._call, "engine", live.current)
+
+    @property
+    def _live(self) -> LiveEngine[BackgroundEngine]:
         if self._open_engine is None:
             raise EngineDeadError(CLOSED)
         if os.getpid() != self._pid:
@@ -77,6 +106,17 @@ class LLMBase:
                 "in the child, or start processes with multiprocessing's spawn method."
             )
         return self._open_engine
+
+
+def on_one_version(method: _Method) -> _Method:
+    """Decorates a method of `LLM`, so that all its requests run on the same weights."""
+
+    @wraps(method)
+    def admitted(self: LLMBase, /, *values: object, **named: object) -> object:
+        with self._one_version():
+            return method(self, *values, **named)
+
+    return cast(_Method, admitted)
 
 
 def check_arguments(method: Callable[..., object], others: Mapping[str, Any]) -> None:
@@ -120,6 +160,6 @@ def per_prompt(name: str, given: object, count: int) -> Sequence[Any]:
     return each
 
 
-def _close(engine: BackgroundEngine, pid: int) -> None:
+def _close(engine: LiveEngine[BackgroundEngine], pid: int) -> None:
     if os.getpid() == pid:  # a forked child must leave the parent's processes and files alone
         engine.close()

@@ -21,6 +21,7 @@ from samebit.entrypoints.llm_base import (
     LLMBase,
     as_batch,
     check_arguments,
+    on_one_version,
     per_prompt,
     tokenization_changes,
 )
@@ -37,6 +38,7 @@ _Place: TypeAlias = tuple[PoolingInputs, tuple[int, ...]]
 class PoolingMethods(LLMBase):
     """The part of `LLM` that serves embedding models and rerankers."""
 
+    @on_one_version
     def embed(
         self,
         prompts: Prompt | Sequence[Prompt],
@@ -68,6 +70,7 @@ class PoolingMethods(LLMBase):
             for number, (inputs, outputs) in enumerate(self._pool(places, "Embedding", use_tqdm))
         ]
 
+    @on_one_version
     def score(
         self,
         queries: str | Sequence[str],

@@ -36,6 +36,10 @@ class FileWatch:
             if 0 <= (age := time.time() - stamp.changed_ns / 1e9) < tick:
                 time.sleep(tick - age)
 
+    @property
+    def has_files(self) -> bool:
+        return bool(self._stamps)
+
     def __enter__(self) -> Self:
         return self
 

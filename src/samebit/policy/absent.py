@@ -8,7 +8,7 @@ def _each(remedy: str, names: str) -> Mapping[str, str]:
 
 
 _POOLING = "samebit gives one vector for a text, or one score for a pair. Use `embed` or `score`."
-_WEIGHTS = "Weights stay loaded and unchanged. Start a new engine, or load a LoRA adapter."
+_WEIGHTS = "Weights come from a folder, or through `load_weights`. See docs/guides/rl.md."
 _PROFILING = "Read /metrics, or measure with `samebit bench`."
 _BEAMS = "There is no beam search. Sample with `n`, and rank the choices by their logprobs."
 _INTERNALS = "The engine's internals are private. Use `LLM`, or `AsyncLLM` to stream."
@@ -20,9 +20,7 @@ ROUTES: Mapping[str, str] = {
         "/cohere/v2/chat /invocations /v1/decisions /v1/systemone /chat/completions",
     ),
     **_each("Use `previous_response_id`, or send the whole history.", "/v1/conversations"),
-    **_each(
-        "Use /v1/completions.", "/generate /inference/v1/generate /generative_scoring /completions"
-    ),
+    **_each("Use /v1/completions.", "/generate /generative_scoring /completions"),
     **_each(
         "Use /tokenize and /detokenize.",
         """/v1/chat/completions/render /v1/chat/completions/derender /v1/completions/render
@@ -39,9 +37,14 @@ ROUTES: Mapping[str, str] = {
     **_each("samebit reads text and images, and writes text.", "/v1/audio"),
     **_each(
         _WEIGHTS,
-        """/sleep /wake_up /is_sleeping /pause /resume /is_paused /collective_rpc /checkpoint
-        /init_weight_transfer_engine /shutdown_weight_transfer_engine /start_weight_update
-        /start_draft_weight_update /update_weights /finish_weight_update /update_weight_version""",
+        """/checkpoint /init_weight_transfer_engine /shutdown_weight_transfer_engine
+        /start_weight_update /start_draft_weight_update /finish_weight_update
+        /update_weight_version""",
+    ),
+    **_each(
+        "Start the server with VLLM_SERVER_DEV_MODE=1.",
+        """/sleep /wake_up /is_sleeping /pause /resume /is_paused /collective_rpc /update_weights
+        /update_weights_from_disk /server_info /inference/v1/generate""",
     ),
     **_each(
         "Use /reset_prefix_cache.", "/release_kv_cache_memory /reset_mm_cache /reset_encoder_cache"
@@ -49,7 +52,7 @@ ROUTES: Mapping[str, str] = {
     **_each("Close a request's connection to abort it.", "/abort_requests"),
     **_each(_PROFILING, "/start_profile /stop_profile /load /kv_event_sources"),
     **_each("Use /health.", "/health_generate /v1/fault_tolerance"),
-    **_each("Use /v1/models.", "/server_info /weight_info /weight_checker /get_world_size"),
+    **_each("Use /v1/models.", "/weight_info /weight_checker /get_world_size"),
     **_each(
         "Restart with another --data-parallel-size.", "/scale_elastic_ep /is_scaling_elastic_ep"
     ),
@@ -65,10 +68,10 @@ METHODS: Mapping[str, str] = {
     **_each(_BEAMS, "beam_search"),
     **_each(
         _WEIGHTS,
-        """sleep wake_up is_sleeping collective_rpc apply_model init_weight_transfer_engine
-        update_weights start_weight_update finish_weight_update pause_generation
-        resume_generation""",
+        """collective_rpc apply_model init_weight_transfer_engine update_weights
+        start_weight_update finish_weight_update""",
     ),
+    **_each("Only `AsyncLLM` pauses.", "pause_generation resume_generation is_paused"),
     **_each(
         "Use `reset_prefix_cache`.", "release_kv_cache_memory reset_mm_cache reset_encoder_cache"
     ),

@@ -12,6 +12,7 @@ HONOURED = (
     "VLLM_CPU_KVCACHE_SPACE",
     "VLLM_CPU_OMP_THREADS_BIND",
     "VLLM_LOGGING_LEVEL",
+    "VLLM_SERVER_DEV_MODE",
 )
 ENVIRONMENT: Decisions = refused(
     "Models come from Hugging Face or a folder. Unset it, or give the model's folder.",

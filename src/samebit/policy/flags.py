@@ -144,7 +144,7 @@ ENGINE: Decisions = {
         "enable_return_routed_experts! return_sampling_mask! aux_output_config",
     ),
     **ignored(
-        "samebit neither sleeps nor updates its weights, and refuses calls that ask for that.",
+        "Sleeping and updating the weights need no setting, and nothing comes over NCCL.",
         """enable_sleep_mode! sleep_mode_backend sleep_mode_offload_cudagraph!
         sleep_preserve_parameter_names+ enable_cumem_allocator! enable_nccl_comm_suspend!
         checkpoint_prepare_on_startup! weight_transfer_config""",
@@ -178,7 +178,7 @@ ENGINE: Decisions = {
         jit_monitor_verbose! profiler_config logging_config log_level ray_workers_use_nsight!
         fail_on_environ_validation!""",
     ),
-    **ignored("A request that would use it is refused.", "enable_trace_replay!"),
+    **ignored("`trace_decode_token_ids` always works.", "enable_trace_replay!"),
     **refused("Send token ids to /v1/completions.", "tokens_only!"),
     **ignored("Only `serve` uses it.", "served_model_name+ shutdown_timeout"),
 }

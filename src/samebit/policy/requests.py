@@ -31,7 +31,7 @@ SAMPLING_PARAMS: Decisions = {
     **refused("samebit runs no plugins.", extra_args=({},)),
     **refused(
         "`prompt_logprobs` scores the whole prompt.",
-        "prompt_logprob_token_ids trace_decode_token_ids",
+        "prompt_logprob_token_ids",
         prompt_logprob_start=(0,),
     ),
     **refused("Logprobs are a list of dicts.", "flat_logprobs!"),
@@ -136,7 +136,7 @@ _CHAT_ONLY: Decisions = refused(
     prompt_logprobs return_tokens_as_token_ids! response_format structured_outputs guided_json
     guided_regex guided_choice guided_grammar request_id add_generation_prompt
     continue_final_message! documents reasoning_effort max_completion_tokens logprobs!
-    add_special_tokens! include_reasoning""",
+    add_special_tokens! include_reasoning trace_decode_token_ids""",
     n=(1,),
 )
 _TRANSLATED: Decisions = {
@@ -174,6 +174,28 @@ MESSAGES: Decisions = {
         server_timeout_minutes""",
     ),
 }
+
+GENERATE: Decisions = {
+    **refused("Send images to /v1/chat/completions.", "features"),
+    **refused("KV blocks stay in this server.", kv_transfer_params=({},)),
+}
+
+WEIGHT_UPDATE: Decisions = {
+    **refused("Weights come from a folder, and not over NCCL. Give `weight_dir`.", "update_info"),
+    **refused("Weights are read from safetensors.", load_format=("auto", "safetensors")),
+    **refused("Call /pause first.", "keep_pause!"),
+    **ignored(
+        "An update is a new fingerprint, with empty caches.",
+        "weight_version token_step flush_cache torch_empty_cache recapture_cuda_graph is_async",
+    ),
+}
+COLLECTIVE_RPC: Decisions = {
+    **refused("Give the folder as `weights_path` in `kwargs`.", args=([],)),
+    **ignored("The call returns when the weights have been loaded.", "timeout"),
+}
+RELOAD_WEIGHTS: Decisions = refused(
+    "Weights are read as a checkpoint.", is_checkpoint_format=(True,)
+)
 
 TOKENIZE: Decisions = {**TEMPLATE, **ignored("The prompt does not show it.", "response_format")}
 STREAM_OPTIONS: Decisions = ignored("Chunks are not padded.", "include_obfuscation")

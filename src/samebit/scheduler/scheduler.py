@@ -1,9 +1,10 @@
 """Plans each step, and commits its results to the sequences."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,10 @@ class SchedulerCounts:
     disk_read_blocks: int = 0
     swap_failures: int = 0
     encoded_tiles: int = 0
+
+    @classmethod
+    def total(cls, parts: Iterable[Self]) -> Self:
+        return cls(**sum((Counter(vars(own)) for own in parts), Counter[str]()))
 
 
 class Progress(NamedTuple):

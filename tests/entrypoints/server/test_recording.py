@@ -174,6 +174,7 @@ def test_every_setting_is_in_the_manifest_or_cannot_change_an_answer():
         enable_lora max_lora_rank max_cpu_loras enforce_eager tensor_parallel_size ray_address
         data_parallel_size distributed_executor_backend disable_log_stats disable_log_requests
         enable_log_requests speculation weight_cache weight_cache_gib rehash_weights kv_cache_dir
-        kv_cache_dir_gib allowed_local_media_path allowed_media_domains mm_processor_cache_gb"""
+        kv_cache_dir_gib vary_repeats allowed_local_media_path
+        allowed_media_domains mm_processor_cache_gb"""
     names = {own.name for own in fields(EngineArgs) if "inert" not in own.metadata}
     assert names == {*SETTINGS, *SOURCES, *others.split()}

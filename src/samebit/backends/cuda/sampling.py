@@ -62,6 +62,9 @@ def sample(logits: torch.Tensor, requests: Sequence[LogitsRequest]) -> list[Samp
         launch(
             sampler.draw, (rows,), logits, adjusted, *settings, tokens, failed, size, warps=_WARPS
         )
+    if forced := {row: own.forced_id for row, own in draws.items() if own.forced_id is not None}:
+        _require_ids([*forced.values()], size)
+        tokens[to_device([*forced], np.int64)] = to_device([*forced.values()], np.int64)
 
     counts = [0 if q.num_logprobs is None else 1 + min(size, q.num_logprobs) for q in requests]
     ids, logprobs = tokens.new_empty(rows, width := max(counts)), logits.new_empty(rows, width)

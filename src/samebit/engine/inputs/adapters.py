@@ -47,6 +47,7 @@ class LoadedAdapter:
 
     digest: str
     weights: Adapter  # in the form that the engine's executor takes
+    data: AdapterData | None = None  # from which another engine can prepare it
     chat_conflict: str | None = None  # why it cannot be used for chats, if that is so
     origin: Origin | None = None  # known in the process that read it
 
@@ -111,12 +112,25 @@ class AdapterStore:
             self._remember(digest, adapter)
         return adapter
 
+    def carry_over(self, adapter: LoadedAdapter) -> LoadedAdapter:
+        """Prepares an adapter of the engine that this one replaces."""
+        assert adapter.data
+        with self._lock:
+            return replace(adapter, weights=self._from_data(adapter.data).weights)
+
+    def close(self) -> None:
+        """Lets go of the model's weights, which adapters refer to."""
+        with self._lock:
+            self._prepare = lambda data: data
+            self._recent.clear()
+            self._by_digest.clear()
+
     def _from_data(self, data: AdapterData, chat_conflict: str | None = None) -> LoadedAdapter:
         if (weights := self._by_digest.get(data.digest)) is None:
             self._by_digest[data.digest] = weights = self._prepare(data)
         if chat_conflict:
             logger.warning("%s", chat_conflict)
-        return LoadedAdapter(data.digest, weights, chat_conflict)
+        return LoadedAdapter(data.digest, weights, data, chat_conflict)
 
     def _remember(self, key: object, adapter: LoadedAdapter) -> None:
         self._recent[key] = adapter

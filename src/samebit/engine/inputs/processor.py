@@ -53,7 +53,7 @@ class Request:
     bad_words: Sequence[Sequence[int]]  # the ids of each spelling
     priority: int
     constraints: CompiledConstraints
-    # For verifying a record: each choice's recorded tokens. They are all computed at once, and the
+    # Each choice's recorded or traced tokens. They are all computed at once, and the
     # choice ends at the first sampled token that differs.
     expected_ids: Sequence[tuple[int, ...]] = ()
     # For resuming another engine's request: the unfinished choices, by number.
@@ -127,6 +127,7 @@ class InputProcessor:
             error_at_limit=error_at_limit,
             stop_ids=stop_ids,
             bad_words=bad_words,
+            expected_ids=[(*trace,)] * params.n if (trace := params.trace_decode_token_ids) else (),
             priority=self.checked_priority(priority),
             constraints=compile_constraints(
                 model, parsed.real_ids, params, constraints or Constraints(), parsed.cache_salt
@@ -176,15 +177,18 @@ class InputProcessor:
     def _check_params(
         self, params: SamplingParams, stop_ids: Set[int], bad_ids: Set[int], room: int
     ) -> None:
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias", "trace_decode_token_ids"):
             self.model.check_ids(name, list(getattr(params, name) or ()))
         for name in ("logprobs", "prompt_logprobs"):
             self.check_num_logprobs(name, getattr(params, name) or 0)
-        if params.min_tokens > room:
-            raise self.model.context_length_error(
-                f"min_tokens is {params.min_tokens}, and the context has room for {room} more.",
-                "min_tokens",
-            )
+        trace = params.trace_decode_token_ids or ()
+        for name, least in (
+            ("min_tokens", params.min_tokens),
+            ("trace_decode_token_ids", len(trace)),
+        ):
+            if least > room:
+                message = f"{name} is {least} tokens, and the context has room for {room} more."
+                raise self.model.context_length_error(message, name)
         candidates = params.allowed_token_ids or range(self.model.vocab_size)
         if all(map((suppressed := self.model.suppressed_ids).__contains__, candidates)):
             message = "The model's generation_config.json suppresses all of allowed_token_ids."
@@ -208,7 +212,7 @@ class InputProcessor:
             return params.seed
         if self.engine_seed is None:
             # Greedy sampling ignores the seed, but tool call ids derive from it.
-            return 0 if params.temperature == 0 or params.top_k == 1 else fresh_seed()
+            return 0 if params.is_greedy else fresh_seed()
         if source is not None:
             return derived_seed(self.engine_seed, source)
         spans = [[span.start, hashlib.sha256(span.data).hexdigest()] for span in prompt.embeddings]

@@ -45,13 +45,14 @@ class TextStopChecker:
 
     def accept(self, token_id: int) -> Finish | None:
         request = self._request
-        if token_id in request.stop_ids:
+        is_traced = len(self._shown_ids) + 1 < len(request.params.trace_decode_token_ids or ())
+        if token_id in request.stop_ids and not is_traced:  # a trace ends only at its last token
             return self._stop_at(token_id)
         self._shown_ids.append(token_id)
         piece = self._detokenizer.push(token_id)
         if token_id in request.constraints.stops.token_ids:
             piece = stand_in(token_id)
-        may_stop = len(self._shown_ids) > request.params.min_tokens
+        may_stop = len(self._shown_ids) > request.params.min_tokens and not is_traced
         text, spelling = self._stops.push(piece, may_stop=may_stop)
         self._write(text)
         if spelling is None:

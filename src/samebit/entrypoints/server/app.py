@@ -40,6 +40,7 @@ from samebit.entrypoints.server.request_context import (
 )
 from samebit.entrypoints.server.streaming import json_response
 from samebit.entrypoints.server.thread_pools import Kind
+from samebit.entrypoints.server.training.routes import add_training_routes
 from samebit.errors import InvalidRequestError, SamebitError, brief, did_you_mean
 from samebit.policy.absent import route_remedy
 from samebit.version import __version__
@@ -81,11 +82,17 @@ def create_app(api: Api, options: HttpOptions, recorder: Recorder | None = None)
     _add_server_routes(app, api)
     if recorder:
         _add_record_routes(app, recorder)
-    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+    if _is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
         _add_adapter_routes(app, api)
+    if _is_on("VLLM_SERVER_DEV_MODE"):
+        add_training_routes(app, api, capacity)
     if options.docs:
         _add_index(app)
     return app
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true")
 
 
 def _add_index(app: FastAPI) -> None:
@@ -103,9 +110,10 @@ def _add_text_routes(app: FastAPI, api: Api, capacity: Capacity) -> None:
     async def generate(body: ChatBody | CompletionBody, context: RequestContext) -> None:
         with capacity.take(body.sequences()):
             body.cache_salt = cache_salt(context.scope, body.cache_salt)
-            reply = await api.reply_to(body, size=context.size)
-            context.lease.add(reply.size)
-            await context.writer.send_reply(reply, context.begin_record(reply.entry))
+            async with api.admitted(body.model) as own:
+                reply = await own.reply_to(body, size=context.size)
+                context.lease.add(reply.size)
+                await context.writer.send_reply(reply, context.begin_record(own, reply.entry))
 
     @app.post("/v1/chat/completions", openapi_extra=openapi.generation(chat))
     async def chat_completions(body: ChatBody, context: Context) -> None:
@@ -134,7 +142,7 @@ def _add_text_routes(app: FastAPI, api: Api, capacity: Capacity) -> None:
 
 
 def _add_server_routes(app: FastAPI, api: Api) -> None:
-    metrics = Metrics({served.registry.default: served.engine.stats for served in api.models})
+    metrics = Metrics({own.current.registry.default: own.totals for own in api.engines})
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -177,8 +185,8 @@ def _add_server_routes(app: FastAPI, api: Api) -> None:
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
         """Empties the prefix cache."""
-        for served in api.models:
-            await asyncio.wrap_future(served.engine.reset_prefix_cache())
+        for engine in api.engines:
+            await asyncio.to_thread(engine.reset_prefix_cache)
         return json_response({"success": True})
 
 
@@ -191,7 +199,6 @@ def _add_record_routes(app: FastAPI, recorder: Recorder) -> None:
 
 def _add_adapter_routes(app: FastAPI, api: Api) -> None:
     """Adds the LoRA routes. They are opt-in, because they let a client name a path to open."""
-    registry = api.registry
 
     @app.post("/v1/load_lora_adapter")
     async def load_lora_adapter(body: LoadAdapterBody, _: Context) -> Response:
@@ -200,13 +207,13 @@ def _add_adapter_routes(app: FastAPI, api: Api) -> None:
             raise InvalidRequestError(
                 f"Another model is named {brief(body.lora_name)}.", "lora_name"
             )
-        await asyncio.to_thread(registry.load, body.lora_name, body.lora_path)
+        await asyncio.to_thread(api.load_adapter, body.lora_name, body.lora_path)
         return PlainTextResponse(f"Success: LoRA adapter {brief(body.lora_name)} added.")
 
     @app.post("/v1/unload_lora_adapter")
     async def unload_lora_adapter(body: UnloadAdapterBody, _: Context) -> Response:
         """Removes an adapter's name."""
-        registry.unload(body.lora_name)
+        await asyncio.to_thread(api.unload_adapter, body.lora_name)
         return PlainTextResponse(f"Success: LoRA adapter {brief(body.lora_name)} removed.")
 
 

@@ -15,7 +15,7 @@ from samebit.errors import ConfigError, brief
 _SHARED = (
     *("threads", "download_dir", "hf_token", "seed", "scheduling_policy", "enable_prefix_caching"),
     *("weight_cache", "weight_cache_gib", "rehash_weights", "kv_cache_dir", "kv_cache_dir_gib"),
-    *("allowed_media_domains", "allowed_local_media_path"),
+    *("vary_repeats", "allowed_media_domains", "allowed_local_media_path"),
     *("speculation", "disable_log_stats", "disable_log_requests", "enable_log_requests"),
 )
 _ONLY_FIRST = ("threads", "tensor_parallel_size", "data_parallel_size", "ray_address")

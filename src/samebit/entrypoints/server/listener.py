@@ -74,11 +74,6 @@ def serve(args: EngineArgs, api_options: ApiOptions, options: HttpOptions) -> No
             logger.info("Recording every answer, with its request, in %s.", options.record)
         api = stack.enter_context(Api(args, api_options))
         logger.info("Manifest: %s", json.dumps(api.manifest().as_json(with_templates=False)))
-        if args.seed is not None:
-            logger.info(
-                "With --seed, a repeated prompt repeats its answer unless the request has a seed "
-                "of its own. Use n for several different answers."
-            )
         server = _DrainingServer(api, options, chain)
         try:
             listener.listen(server.config.backlog)

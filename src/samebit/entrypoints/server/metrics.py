@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from samebit.engine.stats import Stats
+from samebit.entrypoints.live.totals import Totals
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 3.5, 5, 7.5)]
 
@@ -43,7 +43,7 @@ class _Observer:
 class Metrics(Collector):
     """Collects the statistics of each model's engine for /metrics."""
 
-    def __init__(self, stats_by_model: Mapping[str, Stats]) -> None:
+    def __init__(self, stats_by_model: Mapping[str, Totals]) -> None:
         self._stats_by_model = stats_by_model
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -56,7 +56,7 @@ class Metrics(Collector):
         labels = ["model_name", "finished_reason"]
         finished = Counter("vllm:request_success", "Choices ended.", labels, registry=registry)
         for name, stats in stats_by_model.items():
-            stats.observer = _Observer(name, latencies, finished)
+            stats.observe(_Observer(name, latencies, finished))
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
@@ -71,9 +71,10 @@ class Metrics(Collector):
 
 
 def _values(
-    stats: Stats,
+    stats: Totals,
 ) -> Sequence[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, float]]:
-    gauge, counter, load = GaugeMetricFamily, CounterMetricFamily, stats.load()
+    gauge, counter = GaugeMetricFamily, CounterMetricFamily
+    prompt_tokens, generation_tokens, load = stats.read()
     counts = load.counts
     return (
         (gauge, "num_requests_running", "Sequences in the batch.", load.running),
@@ -81,8 +82,8 @@ def _values(
         (gauge, "kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", load.kv_usage),
         (gauge, "num_replicas", "Replicas that are up.", load.replicas),
         (counter, "resumed_requests", "Moved off a dead replica.", load.resumed_requests),
-        (counter, "prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),
-        (counter, "generation_tokens", "Tokens generated.", stats.generation_tokens),
+        (counter, "prompt_tokens", "Prompt tokens, cached or not.", prompt_tokens),
+        (counter, "generation_tokens", "Tokens generated.", generation_tokens),
         (counter, "prefix_cache_queries", "Tokens looked up.", counts.cache_query_tokens),
         (counter, "prefix_cache_hits", "Tokens found.", counts.cache_hit_tokens),
         (counter, "num_preemptions", "Sequences sent back to wait.", counts.preemptions),

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from samebit.entrypoints.server.bodies import parse_body, receive_body
 from samebit.entrypoints.server.budgets import Lease, MemoryBudget
 from samebit.entrypoints.server.guards import route_path
+from samebit.entrypoints.server.openai.api import Api
 from samebit.entrypoints.server.openai.model_registry import ModelEntry
 from samebit.entrypoints.server.openai.reply import Keep
 from samebit.entrypoints.server.openai.schemas import Body
@@ -49,10 +50,12 @@ class RequestContext(NamedTuple):
     recorder: Recorder | None
     data: bytes  # the body as it was sent, if there is a recorder
 
-    def begin_record(self, entry: ModelEntry, history: Sequence[bytes] = ()) -> Keep | None:
+    def begin_record(
+        self, api: Api, entry: ModelEntry, history: Sequence[bytes] = (), url: str | None = None
+    ) -> Keep | None:
         """Returns the function that records the response, if the server keeps records."""
-        url = route_path(self.scope)
-        return self.recorder.begin(url, self.data, entry, history) if self.recorder else None
+        url = url or route_path(self.scope)
+        return self.recorder.begin(api, url, self.data, entry, history) if self.recorder else None
 
 
 # The annotation of a route's `context`. `BodyRoute` supplies it, and OpenAPI leaves it out.

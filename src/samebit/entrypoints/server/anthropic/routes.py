@@ -26,22 +26,26 @@ def add_messages_routes(app: FastAPI, api: Api, capacity: Capacity) -> None:
     @post("/v1/messages", openapi_extra=openapi.generation(_EXAMPLE))
     async def messages(body: MessagesBody, context: Context) -> None:
         """Answers a chat in Anthropic's protocol, whole or as a stream."""
-        writer = context.writer
         with capacity.take(1):
-            body.cache_salt = cache_salt(context.scope, body.cache_salt)
-            encoder = await (await translate(body, context)).prepare(api, size=context.size)
-            context.lease.add(encoder.reply.size)
-            keep = context.begin_record(encoder.reply.entry)
+            async with api.admitted(body.model) as own:
+                await answer(own, body, context)
 
-            async def record() -> None:
-                await encoder.record(keep, writer.lease.held)
+    async def answer(api: Api, body: MessagesBody, context: RequestContext) -> None:
+        writer = context.writer
+        body.cache_salt = cache_salt(context.scope, body.cache_salt)
+        encoder = await (await translate(body, context)).prepare(api, size=context.size)
+        context.lease.add(encoder.reply.size)
+        keep = context.begin_record(api, encoder.reply.entry)
 
-            if body.stream:
-                await writer.send_events(encoder.stream(writer.lease, context.size, record))
-            else:
-                await encoder.run(writer.lease)
-                await record()
-                await writer.send_whole(encoder.whole(), context.size)
+        async def record() -> None:
+            await encoder.record(keep, writer.lease.held)
+
+        if body.stream:
+            await writer.send_events(encoder.stream(writer.lease, context.size, record))
+        else:
+            await encoder.run(writer.lease)
+            await record()
+            await writer.send_whole(encoder.whole(), context.size)
 
     @post("/v1/messages/count_tokens")
     async def count_tokens(body: MessagesBody, context: Context) -> Response:

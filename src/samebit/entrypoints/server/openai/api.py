@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -11,7 +12,8 @@ from samebit.engine.args import EngineArgs
 from samebit.engine.background import BackgroundEngine
 from samebit.engine.manifest import Manifest
 from samebit.engine.model_info import ModelInfo
-from samebit.entrypoints.launch import SharedCores, open_engine
+from samebit.entrypoints.launch import SharedCores
+from samebit.entrypoints.live.engine import LiveEngine
 from samebit.entrypoints.server.extra_models import models_to_serve
 from samebit.entrypoints.server.openai.chat import ChatReply
 from samebit.entrypoints.server.openai.completions import CompletionReply
@@ -53,8 +55,9 @@ class Api:
     """
 
     def __init__(self, args: EngineArgs, options: ApiOptions) -> None:
-        self.options, self.thread_pools, self.models = options, ThreadPools(), list[ServedModel]()
-        self._engines: list[BackgroundEngine] = []
+        self.options, self.thread_pools = options, ThreadPools()
+        self.engines: list[LiveEngine[ServedModel]] = []
+        self._view: list[ServedModel] | None = None
         wanted, cores = models_to_serve(args, options), SharedCores()
         for own_args, own in wanted:
             if own.lora_modules and not own_args.enable_lora:
@@ -62,12 +65,22 @@ class Api:
         try:
             for own_args, own in wanted:
                 parser = own_args.reasoning_parser or AUTO
-                engine = open_engine(replace(own_args, reasoning_parser=parser), cores)
-                self._engines.append(engine)
-                self.models.append(_served(engine, own))
+                serve = partial(_served, own)
+                self.engines.append(
+                    LiveEngine(replace(own_args, reasoning_parser=parser), serve, cores)
+                )
         except BaseException:
             self.close()
             raise
+
+    @property
+    def models(self) -> list[ServedModel]:
+        return self._view or [own.current for own in self.engines]
+
+    @property
+    def live(self) -> LiveEngine[ServedModel]:
+        """Only the first model is paused, or given new weights."""
+        return self.engines[0]
 
     @property
     def engine(self) -> BackgroundEngine:
@@ -84,8 +97,32 @@ class Api:
     def only(self, model: ServedModel) -> Self:
         """Returns a view with this one model. It shares the engines, so do not close it."""
         view = copy.copy(self)
-        view.models = [model]
+        view._view = [model]
         return view
+
+    @asynccontextmanager
+    async def admitted(self, name: str | None) -> AsyncIterator[Self]:
+        """Yields a view whose weights stay the same. For the first model, it waits out a pause."""
+        view, others = copy.copy(self), self.models[1:]
+        is_other = any(name in own.registry.names for own in others)
+        async with (
+            nullcontext(self.live.current) if is_other else self.live.when_admitted() as first
+        ):
+            view._view = [first, *others]
+            yield view
+
+    def load_adapter(self, name: str, path: str) -> None:
+        with self.live.changing:  # or an update could leave it behind
+            self.registry.load(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        with self.live.changing:
+            self.registry.unload(name)
+
+    def sleep(self, level: object) -> None:
+        with self.live.changing:
+            self.live.sleep(level)
+            self.registry.take_adapters(self.registry)  # in the form that holds no weights
 
     def find(self, name: str | None, *tasks: str) -> tuple[ServedModel, ModelEntry]:
         """Without a name, it takes the first model of the first of `tasks` that any has."""
@@ -107,11 +144,16 @@ class Api:
         return Manifest(models=models)
 
     def check_health(self) -> None:
-        for model in self.models:
-            model.engine.check_health()
+        for engine in self.engines:
+            engine.check_health()
 
     async def reply_to(
-        self, body: ChatBody | CompletionBody, seed_source: str | None = None, *, size: int = 0
+        self,
+        body: ChatBody | CompletionBody,
+        seed_source: str | None = None,
+        *,
+        size: int = 0,
+        form: type[CompletionReply] = CompletionReply,
     ) -> Reply:
         """Prepares the reply to `body` without running it.
 
@@ -129,7 +171,7 @@ class Api:
         if isinstance(body, ChatBody):
             make = partial(ChatReply, engine, body, entry, seed_source, tool_call_parser)
         else:
-            make = partial(CompletionReply, engine, body, entry, seed_source)
+            make = partial(form, engine, body, entry, seed_source)
         kind: Kind = "tools" if isinstance(body, ChatBody) and body.tools else "prompt"
         size += body.prompt_count * (_PROMPT_BYTES + body.listed_ids)
         kind = "grammar" if body.has_structure else kind
@@ -152,7 +194,7 @@ class Api:
         return await self.thread_pools.run("prompt", size + body.count * _PROMPT_BYTES, make)
 
     def stop_engines(self) -> None:
-        for engine in self._engines:
+        for engine in self.engines:
             engine.close()
 
     def close(self) -> None:
@@ -171,10 +213,14 @@ def reads_images(model: ModelInfo, body: object) -> bool:
     return not isinstance(model.images, str) and has_images(getattr(body, "messages", None))
 
 
-def _served(engine: BackgroundEngine, options: ApiOptions) -> ServedModel:
+def _served(
+    options: ApiOptions, engine: BackgroundEngine, before: ServedModel | None
+) -> ServedModel:
     registry = ModelRegistry(engine.input_processor, options.model_names)
     tool_call_parser = options.tool_call_parser_for(engine.model)
-    if not engine.model.pooling:
+    if before:
+        registry.take_adapters(before.registry)
+    elif not engine.model.pooling:
         parsers = (tool_call_parser or NONE, engine.model.reasoning_parser or NONE)
         logger.info("Chats use --tool-call-parser %s and --reasoning-parser %s.", *parsers)
         for name, path in parse_lora_modules(options.lora_modules).items():

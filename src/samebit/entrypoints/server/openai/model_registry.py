@@ -45,7 +45,15 @@ class ModelRegistry:
         """Loads an adapter under `name`. Any adapter of that name is replaced only on success."""
         if not name or (name in self._entries and self._entries[name].adapter is None):
             raise InvalidRequestError(f"An adapter cannot be named {brief(name)}.", "lora_name")
-        adapter = self._input_processor.adapters.load(path, revision)
+        self._add(name, self._input_processor.adapters.load(path, revision))
+
+    def take_adapters(self, other: "ModelRegistry") -> None:
+        """Serves the adapters of the engine that this one replaces, without reading their files."""
+        for name, adapter, _ in list(other._entries.values()):
+            if adapter:
+                self._add(name, self._input_processor.adapters.carry_over(adapter))
+
+    def _add(self, name: str, adapter: LoadedAdapter) -> None:
         assert adapter.origin
         fingerprint = fingerprint_with(self._input_processor.model, adapter)
         manifest = AdapterManifest(name=name, origin=adapter.origin, system_fingerprint=fingerprint)

@@ -206,7 +206,7 @@ class Reply:
         `cap` is the name of the field with which the caller set max_tokens, or None if it did not.
         """
         sequences, source = self._generation.sequences(), self._seed_source
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "trace_decode_token_ids"):
             check_repeats(name, sequences * len(getattr(params, name) or ()))
         check_repeats("bad_words", sequences * sum(map(len, params.bad_words or ())))
         if output_format := constraints.output_format:
@@ -240,6 +240,8 @@ class Reply:
         if not self.streamed and params.logprobs is not None:
             tokens = params.n * sum(request.max_tokens for request in self._requests)
             check_whole_reply(tokens * (1 + params.logprobs))
+        if source is None and self._engine.args.seed is not None:
+            self._requests = self._engine.repeats.applied(self._requests)
 
     def _decode_embeddings(self, name: str, payload: object) -> object:
         """Decodes the base64 prompt embeddings in the field `name`."""

@@ -162,6 +162,7 @@ class GenerationBody(Body):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
     prompt_logprobs: Count | None = None
+    trace_decode_token_ids: Items[StrictInt] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat | None = None
@@ -188,7 +189,12 @@ class GenerationBody(Body):
     @property
     def listed_ids(self) -> int:
         """The number of token ids that the request lists. A bad word's characters count as ids."""
-        lists = (self.logit_bias, self.allowed_token_ids, self.stop_token_ids)
+        lists = (
+            self.logit_bias,
+            self.allowed_token_ids,
+            self.stop_token_ids,
+            self.trace_decode_token_ids,
+        )
         return sum(len(ids or ()) for ids in (*lists, *(self.bad_words or ())))
 
     def check_values(self) -> None:

@@ -24,10 +24,11 @@ def add_pooling_routes(app: FastAPI, api: Api, capacity: Capacity) -> None:
         body.check_values()
         with capacity.take(body.count):
             body.cache_salt = cache_salt(context.scope, body.cache_salt)
-            reply = await api.pool(body, size=context.size)
-            context.lease.add(reply.size)
-            keep = context.begin_record(reply.entry)
-            await context.writer.send_whole(*await reply.lazy_whole(context.writer.lease, keep))
+            async with api.admitted(body.model) as own:
+                reply = await own.pool(body, size=context.size)
+                context.lease.add(reply.size)
+                keep = context.begin_record(own, reply.entry)
+                await context.writer.send_whole(*await reply.lazy_whole(context.writer.lease, keep))
 
     @app.post("/v1/embeddings", openapi_extra=openapi.example({"input": texts}))
     async def embeddings(body: EmbeddingBody, context: Context) -> None:

@@ -18,31 +18,42 @@ class Recorder:
     """Writes each exchange to the chain, with the manifest of what answered it."""
 
     def __init__(self, api: Api, chain: ChainWriter) -> None:
-        self._api, self.chain = api, chain
-        self._manifest = api.manifest()
+        self.chain, self._manifest = chain, api.manifest()
         chain.append(self._manifest)
 
-    def begin(self, url: str, request: bytes, entry: ModelEntry, history: Sequence[bytes]) -> Keep:
+    def begin(
+        self, api: Api, url: str, request: bytes, entry: ModelEntry, history: Sequence[bytes]
+    ) -> Keep:
         """Returns the function that records the response. It raises at once on a full disk.
 
+        `api` has the weights that answer it.
         `history` has the items of the earlier turns that the request refers to.
         """
         request_size = len(request) + sum(map(len, history))
         self.chain.check_room(request_size)
 
         async def keep(response: Json, size: int) -> None:
-            work = partial(self._write, url, request, entry, history, response)
-            await self._api.thread_pools.run("reply", request_size + size, work)
+            work = partial(self._write, api, url, request, entry, history, response)
+            await api.thread_pools.run("reply", request_size + size, work)
 
         return keep
 
     def _write(
-        self, url: str, request: bytes, entry: ModelEntry, history: Sequence[bytes], response: Json
+        self,
+        api: Api,
+        url: str,
+        request: bytes,
+        entry: ModelEntry,
+        history: Sequence[bytes],
+        response: Json,
     ) -> None:
         fields = record_fields(url, request, response, history)
         manifest = self._manifest
-        if entry.adapter and not any(entry.manifest in own.adapters for own in manifest.models):
-            self._manifest = manifest = self._api.manifest(entry)
+        lacks_adapter = entry.adapter and all(
+            entry.manifest not in own.adapters for own in manifest.models
+        )
+        if lacks_adapter or manifest.models[0].system_fingerprint != api.engine.model.fingerprint:
+            self._manifest = manifest = api.manifest(entry)
         self.chain.append(manifest, fields)
 
 

@@ -37,7 +37,8 @@ def add_responses_routes(app: FastAPI, api: Api, capacity: Capacity, options: Ht
         """Answers a chat in the Responses protocol, whole or as a stream."""
         with capacity.take(1):
             store = stores[cache_salt(context.scope, None)]
-            await _Turn(api, store, body, context).answer(options.parse_bytes)
+            async with api.admitted(body.model) as own:
+                await _Turn(own, store, body, context).answer(options.parse_bytes)
 
     @app.get("/v1/responses/{response_id}")
     async def retrieve_response(response_id: str, request: Request) -> Response:
@@ -79,7 +80,9 @@ class _Turn:
             # Codex shortens its history only if the stream itself reports this.
             return await writer.send_events(_group(refusal_events(body, failure_of(error)), size))
         context.lease.add(encoder.reply.size)
-        keep = partial(self._keep, encoder, context.begin_record(encoder.reply.entry, turns))
+        keep = partial(
+            self._keep, encoder, context.begin_record(self._api, encoder.reply.entry, turns)
+        )
         if body.stream:
             return await writer.send_events(encoder.stream(writer.lease, context.size, keep))
         await encoder.run(writer.lease)
