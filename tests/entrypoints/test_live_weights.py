@@ -79,6 +79,26 @@ def test_a_folders_own_template_is_honoured(llm, trained, caplog):
     assert "another chat_template" in caplog.text
 
 
+def test_a_change_of_the_stop_ids_is_logged(llm, trained, caplog):
+    (trained / "generation_config.json").write_text('{"eos_token_id": [2, 9]}')
+    assert llm.load_weights(trained) == fresh(trained)[0]
+    assert "change the eos_token_ids" in caplog.text
+
+
+def test_updates_outlast_the_first_folder_and_a_change_of_directory(trained, monkeypatch, tmp_path):
+    (bare := tmp_path / "bare").mkdir()
+    for name in ("model.safetensors", "config.json"):
+        shutil.copy(trained / name, bare)
+    expected = fresh(trained)
+    monkeypatch.chdir(trained.parent)
+    with LLM(trained.name) as llm:
+        monkeypatch.chdir(bare)
+        llm.load_weights(trained_tensors(2))
+        shutil.rmtree(trained)
+        for weights in (trained_tensors(1), bare):
+            assert llm.load_weights(weights) == expected[0] and state(llm) == expected
+
+
 def test_a_vision_model_takes_new_weights(vision_models, tmp_path):
     tensors = {name: -own for name, own in vision_tensors("idefics3").items()}
     with LLM(write_vision_checkpoint(tmp_path / "new", "idefics3", tensors)) as llm:
@@ -126,6 +146,7 @@ BAD = {
     "not a whole safetensors": half_written,
     "another model": lambda folder: write_checkpoint(folder, tiny_config(intermediate_size=9)),
     "not a folder": lambda _: "org/model",
+    "x/a' is not a folder": lambda _: "~nobody_x/a",
     "trainer failed": failing,
 }
 
@@ -135,7 +156,7 @@ def test_a_bad_update_is_refused_and_the_old_weights_go_on(llm, tmp_path, scratc
     before = state(llm)
     with pytest.raises(ModelError, match=message):
         llm.load_weights(BAD[message](tmp_path / "bad"))
-    assert state(llm) == before and not [*scratch.glob("samebit-weights-*")]
+    assert state(llm) == before and not [*scratch.glob("**/*.safetensors")]
 
 
 def test_a_folder_that_changes_after_its_check_is_refused(llm, trained, monkeypatch):
@@ -158,7 +179,7 @@ def test_the_old_engine_and_its_files_are_let_go(tiny, scratch, tmp_path):
             llm.generate("a", lora_request=LoRARequest("a", 1, write_adapter(tmp_path / "lora")))
             old, held = weakref.ref(internals(llm).runner), llm._background
             llm.load_weights(trained_tensors(step))
-            wait_until(lambda old=old: old() is None and len([*scratch.glob("samebit-w*")]) == 1)
+            wait_until(lambda old=old: old() is None and len([*scratch.glob("*/weights")]) == 1)
             assert held.is_idle
     assert not [*scratch.glob("samebit-w*")]
 
@@ -248,6 +269,51 @@ def test_a_request_that_comes_during_a_pause_gets_the_new_weights(tiny, trained,
 
     with AsyncLLM(AsyncEngineArgs(tiny, speculation=False)) as engine:
         asyncio.run(scenario(engine))
+
+
+def test_an_update_that_aborts_also_ends_the_requests_of_older_weights(tiny, trained):
+    async def scenario(engine):
+        with Turnstile(oldest := internals(engine)) as turnstile:
+            background, running = (
+                engine._background,
+                asyncio.create_task(last(engine, "a", LONG, 0)),
+            )
+            await asyncio.to_thread(turnstile.hold_at, 3)
+            await engine.load_weights(trained)
+            second = asyncio.create_task(engine.load_weights(tiny, abort=True))
+            await until(background._commands.qsize)
+        await second
+        assert (await running).outputs[0].finish_reason == "abort" and not oldest.has_work
+
+    with AsyncLLM(AsyncEngineArgs(tiny, speculation=False)) as engine:
+        asyncio.run(scenario(engine))
+
+
+@pytest.mark.parametrize("hold", ["pause_generation", "sleep"])
+def test_a_request_that_waits_can_be_aborted(tiny, hold):
+    async def scenario(engine):
+        await getattr(engine, hold)()
+        params = SamplingParams(n=2)
+        aborted, other = (asyncio.create_task(last(engine, "a", params, name)) for name in "ab")
+        await asyncio.sleep(0)
+        await engine.abort("a")
+        assert [own.finish_reason for own in (await aborted).outputs] == ["abort"] * 2
+        assert not other.done()
+        await engine.resume_generation()
+        await engine.wake_up()
+        assert (await other).outputs[0].token_ids
+
+    with AsyncLLM(AsyncEngineArgs(tiny)) as engine:
+        asyncio.run(scenario(engine))
+
+
+def test_scoring_changes_no_later_sample(tiny):
+    def samples(*between):
+        with LLM(tiny, seed=0) as llm:
+            outputs = [llm.generate("a", own) for own in (None, *between, None)]
+            return answer(outputs[-1][0])
+
+    assert samples(SamplingParams(trace_decode_token_ids=[5, 6])) == samples() != samples(None)
 
 
 def test_closing_ends_the_requests_that_wait(tiny):

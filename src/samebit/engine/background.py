@@ -1,6 +1,7 @@
 """Runs the engine on its own thread. `LLM`, `AsyncLLM` and the server all use it."""
 
 import asyncio
+import gc
 import logging
 import queue
 import threading
@@ -78,10 +79,10 @@ class BackgroundEngine:
                 self.abort(requests)
 
     async def stream(
-        self, requests: Sequence[Request]
+        self, requests: Sequence[Request], on_submit: Callable[[], None] | None = None
     ) -> AsyncGenerator[tuple[int, RequestOutput]]:
         """The asynchronous form of `results`. Its requests go through the fair queue."""
-        async with aclosing(self.batches(requests)) as batches:
+        async with aclosing(self.batches(requests, on_submit=on_submit)) as batches:
             async for batch in batches:
                 for item in batch:
                     yield item
@@ -91,6 +92,7 @@ class BackgroundEngine:
         requests: Sequence[Request],
         on_bytes: Callable[[int], None] | None = None,
         idle_seconds: float | None = None,
+        on_submit: Callable[[], None] | None = None,
     ) -> AsyncGenerator[list[tuple[int, RequestOutput]]]:
         """Like `stream`, but yields all the outputs that are ready as one list.
 
@@ -101,6 +103,8 @@ class BackgroundEngine:
         abort = partial(self.abort, requests)
         with closing(AsyncOutputQueue(self.model, requests, abort, on_bytes)) as output_queue:
             self.submit(output_queue, fair=True)
+            if on_submit:
+                on_submit()
             while not output_queue.finished:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(idle_seconds):
@@ -147,6 +151,8 @@ class BackgroundEngine:
         self.close()
         self.input_processor.adapters.close()
         del self.engine, self.stats
+        gc.unfreeze()  # a server freezes its first engine
+        gc.collect()
 
     def _send(self, command: Callable[[], object]) -> None:
         with self._death_lock:

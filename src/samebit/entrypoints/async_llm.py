@@ -2,21 +2,26 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Hashable, Mapping, Sequence
-from contextlib import AsyncExitStack, aclosing
+from contextlib import aclosing, nullcontext
 from functools import partial
 from typing import Any, Self
+from weakref import WeakSet
 
 from samebit.cancellation import run_cancellable
 from samebit.engine.args import EngineArgs
+from samebit.engine.core import Delta
 from samebit.engine.inputs.adapters import LoRARequest
 from samebit.engine.inputs.processor import Request
 from samebit.engine.inputs.prompts import Prompt
+from samebit.engine.model_info import ModelInfo
+from samebit.engine.outputs.output_queue import OutputQueue
 from samebit.engine.outputs.request_output import RequestOutput
 from samebit.entrypoints.live.checkpoints import NewWeights
 from samebit.entrypoints.llm_base import LLMBase, check_arguments, with_tokenization
 from samebit.errors import InvalidRequestError, brief
 from samebit.processing.tokenization.windows import WINDOW
 from samebit.sampling_params import SamplingParams
+from samebit.scheduler.sequence import Finish
 
 
 class AsyncLLM(LLMBase):
@@ -30,6 +35,7 @@ class AsyncLLM(LLMBase):
         super().__init__(engine_args)
         # Values are futures because an abort may come while an adapter loads or a grammar compiles.
         self._running: dict[Hashable, asyncio.Future[Request | None]] = {}
+        self._aborted = WeakSet[asyncio.Future[Request | None]]()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, **others: Any) -> Self:
@@ -59,12 +65,12 @@ class AsyncLLM(LLMBase):
             )
         self._running[request_id] = processed = asyncio.get_running_loop().create_future()
         try:
-            async with AsyncExitStack() as admission:
-                engine = await admission.enter_async_context(live.when_admitted())
-                resolve = engine.input_processor.adapters.resolve
-                adapter = (
-                    None if lora_request is None else await asyncio.to_thread(resolve, lora_request)
-                )
+            admission = await live.admit_later(lambda: processed not in self._aborted)
+            with admission or nullcontext():
+                engine, adapter = admission.served if admission else live.current, None
+                if admission and lora_request is not None:
+                    resolve = engine.input_processor.adapters.resolve
+                    adapter = await asyncio.to_thread(resolve, lora_request)
                 process = partial(
                     engine.input_processor.process,
                     request_id,
@@ -78,12 +84,15 @@ class AsyncLLM(LLMBase):
                 request = (
                     await run_cancellable(process) if is_slow or _is_long(prompt) else process()
                 )
+                if not admission:
+                    self._running.pop(request_id).set_result(None)
+                    yield _aborted(engine.model, request)
+                    return
                 if engine.args.seed is not None:
                     (request,) = engine.repeats.applied([request])
                 processed.set_result(request)  # a waiting `abort` resumes only after the submit
-                async with aclosing(engine.stream([request])) as stream:
+                async with aclosing(engine.stream([request], admission.leave)) as stream:
                     async for _, output in stream:
-                        await admission.aclose()  # or a reader that stops would hold up an update
                         if output.finished:
                             del self._running[request_id]
                         yield output
@@ -96,16 +105,11 @@ class AsyncLLM(LLMBase):
     async def abort(self, request_id: Hashable) -> None:
         """Ends a request with the finish reason "abort". An unknown id is ignored."""
         live = self._open_engine
-        if not (live and (processed := self._running.get(request_id))):
-            return None
-
-        def abort(_: object) -> None:
-            if request := processed.result():
+        if live and (processed := self._running.get(request_id)):
+            self._aborted.add(processed)
+            live.wake_waiters()
+            if request := await asyncio.shield(processed):
                 live.abort(request)
-
-        if live.is_paused or live.is_sleeping:  # it may be waiting for as long as that lasts
-            return processed.add_done_callback(abort)
-        return abort(await asyncio.shield(processed))
 
     async def load_weights(self, weights: NewWeights, *, abort: bool = False) -> str:
         """Like `LLM.load_weights`. The tensors are read on another thread."""
@@ -149,6 +153,14 @@ class AsyncLLM(LLMBase):
         check_arguments(self.reset_prefix_cache, others)
         await asyncio.to_thread(self._live.reset_prefix_cache)
         return True
+
+
+def _aborted(model: ModelInfo, request: Request) -> RequestOutput:
+    """Returns the last output of a request that never reached an engine."""
+    queue = OutputQueue(model, [request])
+    for choice in range(request.params.n):
+        queue.put(Delta(request, choice, finish=Finish("abort")))
+    return queue.take()[0][1]
 
 
 def _is_long(prompt: Prompt) -> bool:

@@ -201,7 +201,8 @@ class LLM(PoolingMethods):
     def _assign_id_and_seed(self, request: Request) -> Request:
         seed, number = request.seed, self._requests_made
         self._requests_made += 1
-        if request.params.seed is None and self._background.args.seed is not None:
+        is_unseeded = request.params.seed is None and not request.params.trace_decode_token_ids
+        if is_unseeded and self._background.args.seed is not None:
             seed = repeated_seed(request.seed, self._repeats[request.seed])
             self._repeats[request.seed] += 1
         return dataclasses.replace(request, id=str(number), seed=seed)

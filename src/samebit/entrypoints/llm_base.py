@@ -78,7 +78,8 @@ class LLMBase:
     @contextmanager
     def _one_version(self) -> Iterator[None]:
         """Keeps `_background` the same within a call, while another thread loads new weights."""
-        with self._live.admitted() as self._call.engine:
+        with self._live.admit() as admission:
+            self._call.engine = admission.served
             try:
                 yield
             finally:

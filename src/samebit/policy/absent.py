@@ -46,9 +46,12 @@ ROUTES: Mapping[str, str] = {
         """/sleep /wake_up /is_sleeping /pause /resume /is_paused /collective_rpc /update_weights
         /update_weights_from_disk /server_info /inference/v1/generate""",
     ),
+    **_each("Use /pause and /resume.", "/pause_generation /continue_generation"),
     **_each(
-        "Use /reset_prefix_cache.", "/release_kv_cache_memory /reset_mm_cache /reset_encoder_cache"
+        "Use /reset_prefix_cache.",
+        "/release_kv_cache_memory /reset_mm_cache /reset_encoder_cache /flush_cache",
     ),
+    **_each("Use /v1/load_lora_adapter.", "/load_lora_adapter"),
     **_each("Close a request's connection to abort it.", "/abort_requests"),
     **_each(_PROFILING, "/start_profile /stop_profile /load /kv_event_sources"),
     **_each("Use /health.", "/health_generate /v1/fault_tolerance"),

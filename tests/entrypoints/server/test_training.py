@@ -1,19 +1,23 @@
 """The routes for RL trainers, and the seeds of a group's samples."""
 
+import asyncio
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import psutil
 import pytest
 
 from samebit import LLM, SamplingParams
 from samebit.cli.main import run
+from samebit.entrypoints.server.streaming import ResponseWriter
 from tests.support.adapters import write_adapter
 from tests.support.agents import MESSAGES, RESPONSES
-from tests.support.checkpoints import trained_tensors, write_checkpoint
+from tests.support.checkpoints import tiny_config, trained_tensors, write_checkpoint
 from tests.support.http import COMPLETIONS, HELLO, events, post
 from tests.support.pooling import extra_models
-from tests.support.servers import metrics, server_thread
+from tests.support.servers import metrics, server_process, server_thread
 from tests.support.stepping import Turnstile
 
 GENERATE = "/inference/v1/generate"
@@ -140,6 +144,57 @@ def test_adapters_and_other_models_outlast_sleep_and_updates(
         post(server, "/update_weights", weight_dir=trained)
         assert result(server, model="tuned") == expected
         assert server.http.get("/server_info").json()["vllm_config"]["lora_config"]["max_loras"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, BODY),
+        (MESSAGES, {"messages": HELLO, "max_tokens": 3}),
+        (RESPONSES, {"input": "a", "max_output_tokens": 3}),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_reads_nothing_holds_nothing_up(
+    server, trained, monkeypatch, path, body, stream
+):
+    stalled, reading, real = threading.Event(), threading.Event(), ResponseWriter._next_block
+
+    async def next_block(*given):
+        if server.api.engine._submitted or stalled.is_set():
+            stalled.set()
+            await asyncio.to_thread(reading.wait)
+        return await real(*given)
+
+    monkeypatch.setattr(ResponseWriter, "_next_block", next_block)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.http.post, path, json=body | {"stream": stream})
+        try:
+            assert stalled.wait(60)
+            for route in ("/pause?mode=wait", "/update_weights", "/update_weights", "/sleep"):
+                own = {"weight_dir": trained}
+                assert server.http.post(route, json=own, timeout=60).is_success
+        finally:
+            reading.set()
+        assert reply.result().is_success and "error" not in reply.result().text.replace(
+            '"error":null', ""
+        )
+
+
+@pytest.mark.slow
+def test_a_server_process_frees_its_weights_and_stops_while_asleep(tmp_path, dev_mode):
+    folder = write_checkpoint(tmp_path, tiny_config(intermediate_size=2**17))
+    size = (folder / "model.safetensors").stat().st_size
+    with server_process(folder, "--weight-cache", "off") as server, ThreadPoolExecutor() as pool:
+        process = psutil.Process(server.process.pid)
+        assert result(server)
+        before = process.memory_info().rss
+        assert server.http.post("/sleep?level=2").is_success
+        assert before - process.memory_info().rss > 0.9 * size
+        waiting = pool.submit(server.http.post, COMPLETIONS, json=BODY)
+        assert not wait([waiting], 1).done
+        process.terminate()
+        assert waiting.result(30).status_code == 503 and server.process.wait(30) == 0
 
 
 def test_generate_gives_the_ids_and_logprobs_of_python(server, llm):

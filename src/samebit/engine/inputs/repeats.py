@@ -30,7 +30,7 @@ class Repeats:
         within, results = Counter[int](), []
         with self._lock:
             for request in requests:
-                if request.params.seed is None and not request.params.is_greedy:
+                if _is_sampled(request) and request.params.seed is None:
                     before, here = self._count(request.seed), within[request.seed]
                     within[request.seed] += 1
                     if before > here and not self.are_varied:
@@ -47,3 +47,7 @@ class Repeats:
         if len(self._counts) > (MAX_COUNTED if self.are_varied else _MAX_WATCHED):
             self._counts.popitem(last=False)
         return before
+
+
+def _is_sampled(request: Request) -> bool:
+    return not (request.params.is_greedy or request.params.trace_decode_token_ids)

@@ -33,9 +33,9 @@ class Checkpoint:
     @classmethod
     def of(cls, args: EngineArgs) -> Self:
         """For the model that an engine starts with. One from the Hub never changes."""
-        folder, paths = Path(os.path.expanduser(args.model)), list[Path]()  # noqa: PTH111
+        folder, paths = Path(os.path.expanduser(args.model)), list[Path]()
         with suppress(ModelError):  # which loading will report
-            paths = _files_of(folder) if os.path.isdir(folder) else []  # noqa: PTH112
+            paths = _files_of(folder) if os.path.isdir(folder) else []
         return cls(
             args,
             FileWatch(
@@ -45,7 +45,7 @@ class Checkpoint:
 
     def kept(self) -> Self:
         """Returns a private copy of a user's folder, unless that has changed since it was read."""
-        folder = Path(os.path.expanduser(self.args.model))  # noqa: PTH111
+        folder = Path(os.path.expanduser(self.args.model))
         if self.private or not self.watch.has_files:
             return self
         with self.watch, _private_folder(folder.name) as (private, copy):
@@ -58,6 +58,29 @@ class Checkpoint:
             self.private.cleanup()
 
 
+class Origin:
+    """The model that an engine started with, from which new weights take the files they lack."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        path = os.path.expanduser(args.model)
+        is_local = os.path.exists(path)
+        self.args = replace(args, model=str(Path(path).absolute())) if is_local else args
+        self._copy = Checkpoint(self.args, FileWatch([]))
+
+    def kept(self) -> EngineArgs:
+        """Copies all but the weights at the first call, since trainers delete old checkpoints."""
+        folder = Path(self.args.model)
+        has_files = folder.is_absolute() and (folder / "config.json").is_file()
+        if has_files and not self._copy.private and self.args.ray_address is None:
+            with _private_folder(folder.name) as (private, copy):
+                _copy(_all_but_weights(folder), folder, copy)
+            self._copy = Checkpoint(replace(self.args, model=str(copy)), FileWatch([]), private)
+        return self._copy.args
+
+    def close(self) -> None:
+        self._copy.close()
+
+
 def updated(first: EngineArgs, weights: NewWeights) -> Checkpoint:
     """What `weights` lack of a whole model comes from `first`, the model at start-up.
 
@@ -68,7 +91,7 @@ def updated(first: EngineArgs, weights: NewWeights) -> Checkpoint:
         with _private_folder("weights") as (private, folder):
             write_tensors(weights, folder)
             _borrow(first, folder)
-    elif not os.path.isdir(folder := Path(weights).expanduser().absolute()):  # noqa: PTH112
+    elif not os.path.isdir(folder := Path(os.path.expanduser(weights)).absolute()):
         raise ModelError(f"{brief(str(weights), 200)} is not a folder.")
     else:
         watch, given = FileWatch(_files_of(folder)), folder
@@ -103,13 +126,12 @@ def _borrow(first: EngineArgs, folder: Path) -> None:
         return
     if not isinstance(source := find_model(first.model, first.revision, first.hub), ModelSource):
         raise ModelError("After a start from a GGUF file, new weights need their own config.json.")
-    weights = {INDEX_FILE, *shard_names(source.folder)}
-    others = (
-        path
-        for path in _files_of(source.folder)
-        if str(path.relative_to(source.folder)) not in weights
-    )
-    _copy([*others], source.folder, folder)
+    _copy(_all_but_weights(source.folder), source.folder, folder)
+
+
+def _all_but_weights(folder: Path) -> list[Path]:
+    weights = {INDEX_FILE, *shard_names(folder)}
+    return [path for path in _files_of(folder) if str(path.relative_to(folder)) not in weights]
 
 
 def _copy(paths: list[Path], source: Path, target: Path) -> None:

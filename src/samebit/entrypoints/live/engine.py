@@ -10,17 +10,17 @@ import gc
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Generic, Self, TypeVar
 
 from samebit.engine.args import EngineArgs, checked
 from samebit.engine.background import CLOSED, BackgroundEngine
 from samebit.engine.inputs.processor import Request
 from samebit.entrypoints.launch import SharedCores, open_engine, start_engine
-from samebit.entrypoints.live.checkpoints import Checkpoint, NewWeights, updated
+from samebit.entrypoints.live.checkpoints import Checkpoint, NewWeights, Origin, updated
 from samebit.entrypoints.live.totals import Totals
 from samebit.errors import EngineDeadError, InvalidRequestError, ModelError, brief
 
@@ -37,7 +37,27 @@ class _Version(Generic[Served]):
     engine: BackgroundEngine
     served: Served
     checkpoint: Checkpoint
-    users: int = 0  # the calls that were admitted to it, and may yet submit a request
+    users: set[object] = field(default_factory=set)  # the calls that may yet submit a request
+
+
+class Admission(Generic[Served]):
+    """Keeps one version of the weights open for a call, until it has submitted its requests.
+
+    Call `leave` at that point, or a client that reads slowly would hold up an update.
+    """
+
+    def __init__(self, version: _Version[Served]) -> None:
+        self.served, self._users = version.served, version.users
+        self._users.add(self)
+
+    def leave(self) -> None:
+        self._users.discard(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.leave()
 
 
 class LiveEngine(Generic[Served]):
@@ -58,10 +78,11 @@ class LiveEngine(Generic[Served]):
             on_failure.callback((engine := open_engine(args, self._cores)).close)
             self._current = _Version(engine, serve(engine, None), checkpoint)
             on_failure.pop_all()
-        self._manifest, self.folder = engine.model.manifest, engine.args.model  # the last one given
-        checkpoint.args = self._first = replace(
-            engine.args, revision=self._manifest.model.commit, num_gpu_blocks_override=engine.blocks
-        )
+        self._manifest = engine.model.manifest
+        commit, blocks = self._manifest.model.commit, engine.blocks
+        self._origin = Origin(replace(engine.args, revision=commit, num_gpu_blocks_override=blocks))
+        checkpoint.args = self._origin.args
+        self.folder = checkpoint.args.model  # the last one given
         self.totals.add(engine.stats)
         self.changing = threading.RLock()  # is held throughout an update, or going to sleep
         self._lock = threading.RLock()  # is held briefly
@@ -74,21 +95,25 @@ class LiveEngine(Generic[Served]):
     def current(self) -> Served:
         return self._current.served
 
-    @contextmanager
-    def admitted(self) -> Iterator[Served]:
-        """The block's requests all run on one version of the weights."""
-        if isinstance(version := self._enter(), Future):
+    def admit(self) -> Admission[Served]:
+        if isinstance(admission := self._enter(), Future):
             raise InvalidRequestError("The engine is asleep. Call wake_up or load_weights.")
-        with self._using(version):
-            yield version.served
+        return admission
 
-    @asynccontextmanager
-    async def when_admitted(self) -> AsyncIterator[Served]:
-        """Like `admitted`, but waits while the engine is paused or asleep."""
-        while isinstance(version := self._enter(), Future):
-            await asyncio.wrap_future(version)
-        with self._using(version):
-            yield version.served
+    async def admit_later(
+        self, is_wanted: Callable[[], bool] = lambda: True
+    ) -> Admission[Served] | None:
+        """Waits while the engine is paused or asleep. `wake_waiters` has it ask `is_wanted`."""
+        while isinstance(admission := self._enter(), Future):
+            if not is_wanted():
+                return None
+            await asyncio.wrap_future(admission)
+        return admission
+
+    def wake_waiters(self) -> None:
+        with self._lock:
+            waited, self._may_open = self._may_open, _pending()
+            waited.set_result(None)
 
     def pause(self, mode: str) -> None:
         """Holds new requests back. It aborts the running ones, waits for them, or keeps them."""
@@ -106,15 +131,18 @@ class LiveEngine(Generic[Served]):
         with self._lock:
             self.is_paused = False
             self._current.engine.abort_all(False)
-            self._wake_waiters()
+            self.wake_waiters()
 
     def load_weights(self, weights: NewWeights, *, abort: bool = False) -> str:
         """Returns the new fingerprint. It raises, and changes nothing, if `weights` are bad."""
         with self.changing:
-            self._wait_for_the_older()  # so that there are never three copies
-            checkpoint = updated(self._first, weights)
+            checkpoint = updated(self._origin.kept(), weights)
             with ExitStack() as on_failure:
                 on_failure.callback(checkpoint.close)
+                with self._lock:
+                    for version in self._open[:-1] if abort else ():
+                        version.engine.abort_all(True)
+                self._wait_for_the_older()  # so that there are never three copies
                 engine = self._switch(checkpoint, self._require_same_model, abort=abort)
                 on_failure.pop_all()
             self.folder = weights if isinstance(weights, str) else self.folder
@@ -129,6 +157,7 @@ class LiveEngine(Generic[Served]):
             if self.is_sleeping:
                 return
             version = self._current
+            self._origin.kept()
             try:
                 version.checkpoint = version.checkpoint.kept() if level == 1 else version.checkpoint
             except ModelError as error:
@@ -173,38 +202,26 @@ class LiveEngine(Generic[Served]):
         """Unfinished and waiting requests get `EngineDeadError`."""
         with self._lock:
             self._is_closed, versions = True, [*self._open, self._current]
-            self._wake_waiters()
+            self.wake_waiters()
         for version in versions:
             version.engine.close()
             version.checkpoint.close()
+        self._origin.close()
 
-    def _enter(self) -> _Version[Served] | Future[None]:
+    def _enter(self) -> Admission[Served] | Future[None]:
         with self._lock:
             if self._is_closed:
                 raise EngineDeadError(CLOSED)
             if self.is_paused or self.is_sleeping:
                 return self._may_open
-            self._current.users += 1
-            return self._current
-
-    @contextmanager
-    def _using(self, version: _Version[Served]) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            with self._lock:
-                version.users -= 1
-
-    def _wake_waiters(self) -> None:
-        waited, self._may_open = self._may_open, _pending()
-        waited.set_result(None)
+            return Admission(self._current)
 
     def _switch(
         self, checkpoint: Checkpoint, check: Callable[[BackgroundEngine], None], *, abort: bool
     ) -> BackgroundEngine:
         old = self._current
         with ExitStack() as on_failure:
-            on_failure.callback(gc.collect)
+            on_failure.callback(gc.collect)  # for an engine that was only partly built
             with checkpoint.watch:
                 on_failure.callback((engine := self._start(checkpoint.args)).release)
             check(engine)
@@ -216,7 +233,7 @@ class LiveEngine(Generic[Served]):
                 self._current, self.is_sleeping = new, False
                 self._open.append(new)
                 self.totals.add(engine.stats)
-                self._wake_waiters()
+                self.wake_waiters()
             on_failure.pop_all()
         if abort:
             old.engine.abort_all(True)
@@ -240,6 +257,10 @@ class LiveEngine(Generic[Served]):
         for part in ("tokenizer", "chat_template"):
             if new[part] != self._current.engine.model.manifest.digests[part]:
                 logger.warning("The new weights come with another %s, which is now used.", part)
+        for part in ("eos_token_ids", "sampling_defaults"):
+            was, now = (getattr(own.model, part) for own in (self._current.engine, engine))
+            if was != now:
+                logger.warning("The new weights change the %s from %s to %s.", part, was, now)
 
     def _wait_for_the_older(self) -> None:
         if self._retiring:
@@ -262,7 +283,6 @@ class LiveEngine(Generic[Served]):
             self._open.remove(version)
             self.totals.remove(version.engine.stats)
         version.engine.release()
-        gc.collect()
 
 
 def _pending() -> Future[None]:

@@ -52,6 +52,7 @@ class _DrainingServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Finishing the requests in flight, for up to %g s.", self._timeout)
+        self._api.refuse_waiting()
         loop = asyncio.get_running_loop()
         loop.call_later(self._timeout, self._api.stop_engines)
         loop.call_later(self._timeout + _ERROR_DELIVERY_SECONDS, self._abort_connections)

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -30,7 +30,7 @@ from samebit.entrypoints.server.options import ApiOptions
 from samebit.entrypoints.server.pooling.reply import PoolingReply
 from samebit.entrypoints.server.pooling.schemas import PoolingBody
 from samebit.entrypoints.server.thread_pools import Kind, ThreadPools
-from samebit.errors import ConfigError
+from samebit.errors import ConfigError, EngineDeadError
 from samebit.processing.chat.messages import has_images
 from samebit.processing.replies.selection import AUTO, NONE
 
@@ -58,6 +58,8 @@ class Api:
         self.options, self.thread_pools = options, ThreadPools()
         self.engines: list[LiveEngine[ServedModel]] = []
         self._view: list[ServedModel] | None = None
+        self._on_submit: Callable[[], None] | None = None  # ends a view's admission
+        self._is_stopping = False
         wanted, cores = models_to_serve(args, options), SharedCores()
         for own_args, own in wanted:
             if own.lora_modules and not own_args.enable_lora:
@@ -104,12 +106,20 @@ class Api:
     async def admitted(self, name: str | None) -> AsyncIterator[Self]:
         """Yields a view whose weights stay the same. For the first model, it waits out a pause."""
         view, others = copy.copy(self), self.models[1:]
-        is_other = any(name in own.registry.names for own in others)
-        async with (
-            nullcontext(self.live.current) if is_other else self.live.when_admitted() as first
-        ):
-            view._view = [first, *others]
+        if any(name in own.registry.names for own in others):
+            view._view = self.models
             yield view
+        elif admission := await self.live.admit_later(lambda: not self._is_stopping):
+            with admission:
+                view._view, view._on_submit = [admission.served, *others], admission.leave
+                yield view
+        else:
+            raise EngineDeadError("The server is shutting down.")
+
+    def refuse_waiting(self) -> None:
+        """Fails the requests that wait for /resume or /wake_up, which can no longer come."""
+        self._is_stopping = True
+        self.live.wake_waiters()
 
     def load_adapter(self, name: str, path: str) -> None:
         with self.live.changing:  # or an update could leave it behind
@@ -175,9 +185,10 @@ class Api:
         kind: Kind = "tools" if isinstance(body, ChatBody) and body.tools else "prompt"
         size += body.prompt_count * (_PROMPT_BYTES + body.listed_ids)
         kind = "grammar" if body.has_structure else kind
-        return await self.thread_pools.run(
-            "image" if reads_images(engine.model, body) else kind, size, make
-        )
+        kind = "image" if reads_images(engine.model, body) else kind
+        reply = await self.thread_pools.run(kind, size, make)
+        reply.on_submit = self._on_submit
+        return reply
 
     async def count_tokens(self, body: ChatBody, *, size: int = 0) -> int:
         """Returns the length of the prompt that `reply_to` would give the model."""

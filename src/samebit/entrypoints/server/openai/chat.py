@@ -83,7 +83,7 @@ class ChatReply(Reply):
         request, charged = self._requests[0], lease.held
         message = MessageBuilder(request, self._body, self._tools, streamed=self.streamed)
         reader = EventReader(request, message, detokenizer_for(self._engine.model, request))
-        async with aclosing(self._engine.batches([request], lease.add, idle_seconds)) as batches:
+        async with aclosing(self._batches(lease, idle_seconds)) as batches:
             async for outputs in batches:
                 size, charged = lease.held - charged, lease.held
                 yield (event for _, output in outputs for event in reader.read(output)), size

@@ -69,6 +69,7 @@ class Reply:
     ) -> None:
         self.id = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
         self.streamed = body.stream
+        self.on_submit: Callable[[], None] | None = None  # is called once the engine has it
         self._engine = engine
         self._tokenizer = engine.model.tokenizer
         self._generation = body
@@ -100,6 +101,9 @@ class Reply:
         """Replaces fields of the engine request for prompt `index`. Call it before running."""
         self._requests[index] = dataclasses.replace(self._requests[index], **changes)
 
+    def _batches(self, lease: Lease, idle_seconds: float | None = None) -> AsyncGenerator[Outputs]:
+        return self._engine.batches(self._requests, lease.add, idle_seconds, self.on_submit)
+
     async def whole(self) -> Json:
         """Runs the requests and returns the complete reply as plain data, with no memory limit."""
         with unlimited_lease() as lease:
@@ -108,7 +112,7 @@ class Reply:
 
     async def lazy_whole(self, lease: Lease, keep: Keep | None = None) -> tuple[Json, int]:
         """Runs the requests. Returns the reply for `pieces` to encode, and its output's bytes."""
-        async with aclosing(self._engine.batches(self._requests, lease.add)) as batches:
+        async with aclosing(self._batches(lease)) as batches:
             outputs = [item async for batch in batches for item in batch]
         outputs.sort(key=lambda item: item[0])
         size = lease.held + self._repeated_bytes(outputs)
@@ -125,7 +129,7 @@ class Reply:
         `keep` gets the whole reply before the last choice's end is yielded.
         """
         transcript, kept, repeated = Transcript(len(self._requests)), 0, 0
-        async with aclosing(self._engine.batches(self._requests, lease.add)) as batches:
+        async with aclosing(self._batches(lease)) as batches:
             async for outputs in batches:
                 taken, echoed = lease.held - kept, self._repeated_bytes(outputs)
                 if keep:

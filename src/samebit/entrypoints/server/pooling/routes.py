@@ -28,7 +28,8 @@ def add_pooling_routes(app: FastAPI, api: Api, capacity: Capacity) -> None:
                 reply = await own.pool(body, size=context.size)
                 context.lease.add(reply.size)
                 keep = context.begin_record(own, reply.entry)
-                await context.writer.send_whole(*await reply.lazy_whole(context.writer.lease, keep))
+                whole = await reply.lazy_whole(context.writer.lease, keep)
+            await context.writer.send_whole(*whole)
 
     @app.post("/v1/embeddings", openapi_extra=openapi.example({"input": texts}))
     async def embeddings(body: EmbeddingBody, context: Context) -> None:

@@ -164,6 +164,7 @@ def _server_info(api: Api) -> dict[str, Any]:
         "model_config": {
             "model": api.registry.default,
             "max_model_len": model.max_model_len,
+            "dtype": args.dtype,
             "quantization": args.quantization,
             "logprobs_mode": args.logprobs_mode,
             "seed": args.seed,
@@ -174,5 +175,6 @@ def _server_info(api: Api) -> dict[str, Any]:
             "pipeline_parallel_size": 1,
         },
         "lora_config": adapters if args.enable_lora else None,
+        "weight_transfer_config": None,
     }
     return {"vllm_config": config, "system_fingerprint": model.fingerprint}
