@@ -132,6 +132,9 @@ def converted(tmp_path_factory):
     }
     for name in DESIGNS:
         saved(name, root / name, **tokens, **stated.get(name, {}))
+    for path in root.glob("gemma*/*config.json"):  # it also takes Gemma 4's pooling to be 3
+        text = path.read_text().replace('"pooling_kernel_size": 2', '"pooling_kernel_size": 3')
+        path.write_text(text.replace('"size": {', '"image_seq_length": 36, "size": {'))
     tensors = load_file(path := root / "gemma3" / "model.safetensors")  # to the published names
     save_file(
         {

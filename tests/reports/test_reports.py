@@ -58,7 +58,7 @@ class TestVllm9441SeededNeighboursChangedSpeculatedAnswers:
     @pytest.fixture(scope="class")
     @classmethod
     def plain(cls):
-        with LLM(SMOL, enable_prefix_caching=False) as llm:
+        with LLM(SMOL, enable_prefix_caching=False, speculation=False) as llm:
             yield llm
 
     @pytest.fixture(scope="class")
