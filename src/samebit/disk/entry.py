@@ -22,6 +22,7 @@ from xxhash import xxh3_128
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
+_MADV_HUGEPAGE = 14  # which conda's Python does not name
 _MAGIC = b"samebit cache 1\n"
 _FOOTER = struct.Struct(f"<Q16s{len(_MAGIC)}s")
 _MAX_TRAILER_BYTES = 2**28
@@ -109,7 +110,7 @@ class Entry:
         """Maps the payload, and starts the checks that must all succeed before it is used."""
         _mappings.add(mapped := mmap.mmap(self._descriptor, 0, prot=mmap.PROT_READ))
         with suppress(OSError):
-            mapped.madvise(mmap.MADV_HUGEPAGE)
+            mapped.madvise(_MADV_HUGEPAGE)
         payload = np.frombuffer(mapped, np.uint8)[: self.size]
         spans = range(len(self._checksums))
         return payload, [executor.submit(self._check, payload, index) for index in spans]

@@ -1,5 +1,6 @@
 """Starts the processes that run llguidance (see worker.py), and reads their responses."""
 
+import ctypes
 import os
 import pickle
 import re
@@ -19,6 +20,7 @@ from samebit.processing.grammars.time_limit import OutOfTimeError, run_within
 from samebit.processing.grammars.worker import Limits, MaskRequest, MaskResponse, Prefix
 from samebit.processing.tokenization.tokenizer import Tokenizer
 
+_MFD_CLOEXEC = 1
 COMPILE_LIMITS: Limits = (0.8, 96 * 2**20)
 MASK_LIMITS: Limits = (5.0, 512 * 2**20)  # llguidance's own limit on lexer states needs as much
 # Translation time beyond `_FREE_SECONDS` is deducted from the compile limit, so both fit in 1 s.
@@ -168,13 +170,21 @@ class GrammarHost:
         """Sends `message` to the fork server in a memory file, so that a long one never blocks."""
         assert self._commands
         ours, theirs = Pipe()
-        with theirs, os.fdopen(os.memfd_create("samebit-grammar"), "w+b") as file:
+        with theirs, os.fdopen(_memory_file(), "w+b") as file:
             pickle.dump(message, file)
             file.seek(0)
             with suppress(ConnectionError):  # it has just died, which reading from `ours` shows
                 socket.send_fds(self._commands, [b"."], [theirs.fileno(), file.fileno()])
         self._forked_by[ours] = self._commands
         return ours
+
+
+def _memory_file() -> int:
+    """Asks the C library, because a Python that was built for an old one lacks the call."""
+    create = ctypes.CDLL(None, use_errno=True).memfd_create
+    if (descriptor := int(create(b"samebit-grammar", _MFD_CLOEXEC))) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
 
 
 def poll_workers(workers: Iterable[Connection | socket.socket], seconds: float) -> list[int]:
