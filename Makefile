@@ -32,7 +32,7 @@ test-long: .venv/.samebit .venv/.group-test
 	  SAMEBIT_SIMULATION_SEEDS=$${SAMEBIT_SIMULATION_SEEDS:-5000} \
 	  $(MAKE) test ARGS="--hypothesis-profile long --timeout 3600 $(ARGS)"
 
-test-extras: .venv/.samebit .venv/.group-test .venv/.group-extras build/llama.cpp
+test-extras: .venv/.samebit .venv/.group-test .venv/.group-extras build/llama.cpp build/triton-3.6
 	$(PYTEST) --dist loadgroup -m "($(EXTRA_TESTS)) and not (cluster or isolated)" $(ARGS)
 
 # Ray may look for outside addresses by itself, so it gets a network with no way out.
@@ -132,6 +132,11 @@ build/llama.cpp: | .venv/.created
 	tar -xzf $@.part/*.tar.gz -C $@.part --strip-components 3 --wildcards \
 	  '*/llama.cpp/conversion' '*/llama.cpp/gguf-py/gguf'
 	rm $@.part/*.tar.gz && mv $@.part $@
+
+# The oldest Triton that is supported, which tests also compile the kernels with.
+build/triton-3.6: | .venv/.created
+	rm -rf $@.part && $(PIP) --no-deps --target $@.part triton==3.6.0
+	mv $@.part $@
 
 .venv/.group-%: .venv/.created pyproject.toml
 	$(PIP) --group $*

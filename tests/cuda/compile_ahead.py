@@ -1,6 +1,7 @@
 """Compiles the kernels for a given GPU architecture, without a GPU and without running them.
 
-It prints each binary's properties, and whether only other batch sizes or rank counts needed it.
+It prints Triton's version, and each binary's properties, with whether only other batch sizes or
+rank counts needed it.
 
 Usage: python -m tests.cuda.compile_ahead CAPABILITY
 """
@@ -78,7 +79,7 @@ def main(capability):
         }
         for key, binary in binaries.items()
     ]
-    print(json.dumps(facts))
+    print(json.dumps([triton.__version__, facts]))
 
 
 if __name__ == "__main__":

@@ -17,14 +17,17 @@ KERNELS = Path(samebit.__file__).parent / "backends/cuda/kernels"
 SHARED_BYTES_LIMIT = 99 * 1024  # the shared memory that every GPU from sm_80 on gives a program
 
 
-@pytest.mark.parametrize("capability", [90, 80])
-def test_every_variant_compiles_and_no_batch_needs_another(capability, tmp_path):
+@pytest.mark.parametrize(("capability", "version"), [(90, ""), (80, ""), (90, "3.6")])
+def test_every_variant_compiles_and_no_batch_needs_another(capability, version, tmp_path):
+    own = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    own |= {"PYTHONPATH": f"build/triton-{version}"} if version else {}
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.cuda.compile_ahead", str(capability)],
-        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+        env=os.environ | own,
         cwd=Path(__file__).parents[2],
     )
-    binaries = json.loads(printed)
+    compiler, binaries = json.loads(printed)
+    assert compiler.startswith(version), f"Run make build/triton-{version}."
 
     def kernels_where(fact):
         return {binary["kernel"] for binary in binaries if binary[fact]}

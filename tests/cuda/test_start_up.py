@@ -7,11 +7,33 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from samebit import LLM, ConfigError
+from samebit import LLM, ConfigError, SamebitError
 from tests.support.checkpoints import tiny_config, write_checkpoint
 from tests.support.families import LATER_FAMILIES
+from tests.support.ggufs import write_mixed_gguf
+from tests.support.pooling import KINDS
+from tests.support.vision import image_chats
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("device")]
+
+
+@pytest.mark.parametrize(("head_dim", "eager"), [(128, False), (128, True), (64, False)])
+def test_the_kernels_pass_their_check_at_real_head_sizes(device, head_dim, eager):
+    from samebit.backends.cuda.selection import open_cuda_backend
+
+    if device.is_interpreted and (eager or head_dim == 64):
+        pytest.skip("One size is enough for the interpreter.")
+    assert open_cuda_backend(head_dim, eager=eager).arithmetic.startswith("tf32-v0-")
+
+
+def test_the_compilers_variables_change_the_fingerprint(monkeypatch):
+    from samebit.backends.cuda.selection import open_cuda_backend
+
+    names = [open_cuda_backend(20).arithmetic]
+    for name, value in (("DISABLE_MMA_V3", "1"), ("PTXAS_OPTIONS", "-O1"), ("PTXAS_OPTIONS", "-g")):
+        monkeypatch.setenv(name, value)
+        names.append(open_cuda_backend(20).arithmetic)
+    assert len({*names}) == 4
 
 
 def test_every_wrong_kernel_is_named_and_stops_the_start(tiny, monkeypatch):
@@ -132,6 +154,17 @@ def test_a_machine_that_cannot_run_it_is_told_why(
 def test_a_family_whose_ops_it_lacks_is_refused_by_name(tiny_models, family):
     with pytest.raises(ConfigError, match="--device cuda lacks the op"):
         LLM(tiny_models[family])
+
+
+def test_later_formats_and_tasks_are_refused_by_name(pooling_models, vision_models, tmp_path):
+    for kind, (_, settings) in KINDS.items():
+        with pytest.raises(ConfigError, match="--device cuda lacks embedding models"):
+            LLM(pooling_models[kind], **settings)
+    for folder in vision_models.values():  # some have a text model that it can run
+        with pytest.raises(SamebitError, match="--device cuda lacks"), LLM(folder) as llm:
+            llm.chat(image_chats())
+    with pytest.raises(ConfigError, match=r"--device cuda lacks \d-bit integer weights"):
+        LLM(write_mixed_gguf(tmp_path / "model.gguf"))
 
 
 def test_without_the_extra_it_says_what_to_install_and_auto_needs_none(tiny, monkeypatch):

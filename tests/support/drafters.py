@@ -7,7 +7,6 @@ from unittest import mock
 
 import numpy as np
 from safetensors.numpy import save_file
-from scipy.special import erf
 
 from samebit import SamplingParams
 from samebit.loading import weight_cache
@@ -101,7 +100,7 @@ def mlp_stage(config, tensors, stage, states, token_ids):
     x = weight("ln") * rms(states @ weight("proj").T + b / a * weight("emb")[token_ids]) + weight(
         "ln", "bias"
     )
-    states = x / 2 * (1 + erf(x / math.sqrt(2)))
+    states = x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2)))
     return states, states @ weight("head").T
 
 

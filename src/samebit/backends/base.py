@@ -352,6 +352,12 @@ class Backend(MatrixMaker, Protocol):
     def memory(self, sharers: int) -> Memory:
         """Returns the memory for weights and KV cache, if `sharers` processes share it."""
 
+    def check_health(self) -> None:
+        """After a step has failed, raises `EngineDeadError` if all later ones would fail too."""
+
+    def close(self) -> None:
+        """Frees the device's memory, even if its matrices and caches are still referred to."""
+
     def page_store(self, page_bytes: int) -> PageStore: ...
 
     def adapter(self, updates: Sequence[LowRankUpdate]) -> Adapter: ...

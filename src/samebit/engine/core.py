@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from samebit.backends.base import Floats
+from samebit.backends.base import Backend, Floats
 from samebit.cache.keys import BlockKey, root_key
 from samebit.engine.images import ImageFeatures
 from samebit.engine.inputs.processor import Request, ResumeState
@@ -112,13 +112,14 @@ class Engine:
         runner: Executor,
         speculator: Speculator | None = None,
         images: ImageFeatures | None = None,
+        backend: Backend | None = None,
     ) -> None:
         self.scheduler, self.blocks = scheduler, scheduler.tables.pool.capacity
         self.fair_queue = FairQueue(scheduler, self._create_sequence, pools=bool(model.pooling))
         self.runner = runner
         self.speculator, self.images = speculator, images
         runner.keeps_hidden = bool(speculator and speculator.wants_hidden)
-        self._model = model
+        self._model, self._backend = model, backend
         self._grammars = model.grammars.workers
         self._sequence_ids = itertools.count()
         self._choices: dict[Sequence, _Choice] = {}
@@ -215,6 +216,8 @@ class Engine:
         if self.images:
             self.images.close()
         self.runner.close()
+        if self._backend:
+            self._backend.close()
 
     def _encode_image(self) -> list[Progress]:
         """Gives the vision encoder its part of the step. Returns the failure, if there is one."""

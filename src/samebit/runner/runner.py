@@ -72,7 +72,7 @@ class Runner:
         """A tensor-parallel rank gives its own `caches` and `compiler`."""
         self.memory_plan = memory_plan
         self.caches = caches or LayerCaches(model.cache_specs, backend, memory_plan)
-        self._cached_weights = cached_weights
+        self._backend, self._cached_weights = backend, cached_weights
         # LoRA adapters by digest. Each stays for as long as a request or a served name refers to
         # it.
         self.adapters: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
@@ -139,6 +139,7 @@ class Runner:
         try:
             return self._run(chunks)
         except Exception as error:
+            self._backend.check_health()
             if len(chunks) == 1 and not chunks[0].drafts:
                 logger.exception("A step failed for sequence %d.", chunks[0].sequence_id)
                 return [ChunkResult(error=f"A step failed with {type(error).__name__}: {error}")]

@@ -51,6 +51,12 @@ class CpuBackend:
     def memory(self, sharers: int) -> Memory:
         return machine.memory(sharers)
 
+    def check_health(self) -> None:
+        """Does nothing: an error that Python survives leaves a CPU usable."""
+
+    def close(self) -> None:
+        """Does nothing: several engines may share it, and each object frees its own memory."""
+
     def page_store(self, page_bytes: int) -> PageFile:
         return PageFile(page_bytes)
 

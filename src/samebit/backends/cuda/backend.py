@@ -1,9 +1,14 @@
 """The CUDA implementation of `Backend`, on one GPU or under Triton's interpreter."""
 
+import gc
+import hashlib
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
+from weakref import WeakSet
 
 import torch
 import triton
@@ -24,7 +29,7 @@ from samebit.backends.base import (
 from samebit.backends.cpu import machine
 from samebit.backends.cuda import sampling
 from samebit.backends.cuda.batch import Batch
-from samebit.backends.cuda.graphs import Graphs
+from samebit.backends.cuda.graphs import Graphs, capture_lock
 from samebit.backends.cuda.interpreter import InterpretedGraphs
 from samebit.backends.cuda.kernels import linear
 from samebit.backends.cuda.program import Program, lacking, run_collective
@@ -36,12 +41,19 @@ from samebit.backends.cuda.tensors import (
     cuda_matrix,
     slot_bytes,
 )
+from samebit.errors import EngineDeadError
 from samebit.sampling import SamplerOutput
 from samebit.step import Chunk, LogitsRequest
 
 _LOGIT_ROWS = 256  # rows of logits that are computed at a time
 _WORKING_BYTES = 2**31  # for logits, graphs and NCCL
 _LIVE_TENSORS = 8  # the most tensors that a pass holds at once
+# Triton's variables that change the machine code, and so may change the bits.
+_COMPILER_VARIABLES = (
+    *("DISABLE_LLVM_OPT", "DISABLE_MMA_V3", "DISABLE_MMA_V5", "DISABLE_PTXAS_OPT", "PTXAS_OPTIONS"),
+    *("TRITON_LIBDEVICE_PATH", "TRITON_OVERRIDE_ARCH"),
+    *("TRITON_PTXAS_BLACKWELL_PATH", "TRITON_PTXAS_PATH"),
+)
 
 
 class CudaBackend:
@@ -59,19 +71,41 @@ class CudaBackend:
         # The order of summation depends on both the GPU model and the compiler.
         model = re.sub(r"\W+", "-", self.description.lower().removeprefix("an "))
         self.arithmetic = f"tf32-v0-{model}-triton-{triton.__version__}"
+        if given := [(name, os.environ[name]) for name in _COMPILER_VARIABLES if os.getenv(name)]:
+            self.arithmetic += f"-{hashlib.sha256(ascii(given).encode()).hexdigest()[:8]}"
+        self._allocated = WeakSet[CudaMatrix | CudaKVLayer | CudaForward]()
+
+    def check_health(self) -> None:
+        """After an error such as an illegal access, every later CUDA call of the process fails."""
+        try:
+            with capture_lock:
+                torch.get_device_module(self.torch_device).synchronize(self.torch_device)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise EngineDeadError(f"The GPU has failed until a restart: {cause}") from error
+
+    def close(self) -> None:
+        with capture_lock, suppress(RuntimeError):  # from a GPU that has failed
+            for own in [*self._allocated]:
+                own.free()
+            torch.cuda.empty_cache()
 
     def memory(self, sharers: int) -> Memory:
         """Returns the GPU's memory. On a real GPU `sharers` is ignored: it has one process."""
         if not self._is_real:
             return machine.memory(sharers)
-        torch.cuda.empty_cache()
+        with capture_lock:
+            gc.collect()  # for an engine whose start failed
+            torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.torch_device)
         return Memory(total, max(0, free - self._reserved_bytes))
 
     def matrix(
         self, weight_type: WeightType, outputs: int, inputs: int, group: int | None = None
     ) -> CudaMatrix:
-        return CudaMatrix(self.torch_device, weight_type, outputs, inputs, group)
+        matrix = CudaMatrix(self.torch_device, weight_type, outputs, inputs, group)
+        self._allocated.add(matrix)
+        return matrix
 
     def adapter(self, updates: Sequence[LowRankUpdate]) -> CudaAdapter:
         return CudaAdapter(updates)
@@ -80,7 +114,8 @@ class CudaBackend:
         return slot_bytes(shape, kv_format)
 
     def kv_layer(self, shape: KVShape, kv_format: KVFormat, slots: int) -> CudaKVLayer:
-        return CudaKVLayer(self.torch_device, shape, kv_format, slots)
+        self._allocated.add(layer := CudaKVLayer(self.torch_device, shape, kv_format, slots))
+        return layer
 
     def state_bytes(self, spec: RecurrentSpec) -> NoReturn:
         raise lacking("gated_delta")
@@ -97,7 +132,9 @@ class CudaBackend:
         result = forward(program := Program(self.torch_device, max_rows))
         replay = (Graphs() if self._is_real else InterpretedGraphs()).run
         batch = Batch(self.torch_device, program.bounds)
-        return CudaForward(program, result, batch, None if self._eager else replay)
+        compiled = CudaForward(program, result, batch, None if self._eager else replay)
+        self._allocated.add(compiled)
+        return compiled
 
 
 class CudaForward:
@@ -143,6 +180,9 @@ class CudaForward:
 
     def output(self, rows: Sequence[int]) -> Floats:
         return self._rows(rows).cpu().numpy()  # type: ignore[no-any-return]
+
+    def free(self) -> None:
+        vars(self).clear()
 
     def _rows(self, rows: Sequence[int]) -> torch.Tensor:
         if not all(0 <= row < len(self._output) for row in rows):

@@ -1,8 +1,17 @@
 """Replays a pass as one CUDA graph, in place of hundreds of launches from Python."""
 
-from collections.abc import Callable, Hashable
+import gc
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
+
+logger = logging.getLogger(__name__)
+
+# Hold this to synchronize a GPU or to free its memory, which breaks another thread's capture.
+capture_lock = threading.RLock()
 
 
 class Graphs:
@@ -11,6 +20,7 @@ class Graphs:
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._can_capture = True
 
     def run(self, key: Hashable, launch: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Replays the graph for `key`, or runs `launch` and captures it.
@@ -21,8 +31,37 @@ class Graphs:
             graph, out = self._graphs[key]
             graph.replay()
             return out
-        out, graph = launch(), torch.cuda.CUDAGraph()
-        # Other threads may be loading an adapter.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            self._graphs[key] = graph, launch()
+        out = launch()
+        if self._can_capture:
+            try:
+                self._graphs[key] = self._capture(launch)
+            except Exception:
+                self._can_capture = False  # PyTorch may take the pool to be still capturing
+                logger.exception("A CUDA graph could not be captured. New shapes will run eagerly.")
         return out
+
+    def _capture(
+        self, launch: Callable[[], torch.Tensor]
+    ) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+        with (
+            capture_lock,
+            _without_collection(),
+            torch.cuda.stream(torch.cuda.current_stream()),  # which a failure would leave changed
+            # Other threads may be loading an adapter.
+            torch.cuda.graph(
+                graph := torch.cuda.CUDAGraph(), self._pool, capture_error_mode="thread_local"
+            ),
+        ):
+            return graph, launch()
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Stops the garbage collector, because destroying an old graph breaks a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

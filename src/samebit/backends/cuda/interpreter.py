@@ -10,6 +10,7 @@ import torch
 
 @cache
 def interpreted_device() -> torch.device:
+    from triton import language
     from triton.runtime import interpreter
 
     builder, patch, patched = interpreter.interpreter_builder, interpreter._patch_lang, set()
@@ -25,6 +26,8 @@ def interpreted_device() -> torch.device:
         if modules not in patched:
             patched.add(modules)
             patch(function)
+            # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
+            language.tensor.__index__ = lambda self: int(self.handle.data.item())
         return SimpleNamespace(restore=lambda: None)
 
     builder.create_dot, interpreter._patch_lang = dot, patch_once

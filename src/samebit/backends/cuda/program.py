@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
@@ -45,7 +45,7 @@ class Program:
         self._device = device
         self._steps: list[_Step] = []
         self._last_reader: dict[int, int] = {}
-        self._turns = cache(self._fixed_point)
+        self._turns = cache(partial(_fixed_point, device))
         self._rotations: dict[Rotary, int] = {}
 
     def run(self, view: View, result: int) -> torch.Tensor:
@@ -173,9 +173,10 @@ class Program:
     def _to_device(self, values: Any) -> torch.Tensor:
         return torch.from_numpy(np.array(values)).to(self._device)
 
-    def _fixed_point(self, rotary: Rotary) -> torch.Tensor:
-        turns = [int(Fraction(rate) * 2**64) % 2**64 for rate in rotary.turns]
-        return self._to_device(np.array(turns, np.uint64).view(np.int64))
+
+def _fixed_point(device: torch.device, rotary: Rotary) -> torch.Tensor:
+    turns = [int(Fraction(rate) * 2**64) % 2**64 for rate in rotary.turns]
+    return torch.from_numpy(np.array(turns, np.uint64).view(np.int64)).to(device)
 
 
 def lacking(op: str) -> ConfigError:

@@ -87,6 +87,10 @@ class CudaMatrix:
     def finalize(self) -> None:
         """Does nothing, because the kernels read the rows as they were filled."""
 
+    def free(self) -> None:
+        for name in ("data", "_scales"):
+            vars(self).pop(name, None)
+
     def times(self, operand: torch.Tensor) -> torch.Tensor:
         return linear.multiply(
             operand, self.data, self._scales if self._groups else None, self._group
@@ -136,6 +140,9 @@ class CudaKVLayer:
 
     def discard(self, begin: int, end: int, /) -> None:
         """Does nothing, because the GPU's KV cache stays fully allocated."""
+
+    def free(self) -> None:
+        vars(self).pop("cache", None)
 
     def _pieces(self, first_slot: int, saved: NDArray[np.uint8]) -> list[tuple[torch.Tensor, ...]]:
         slots = slice(first_slot, first_slot + len(saved) // self._slot_bytes)

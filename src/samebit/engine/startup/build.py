@@ -154,6 +154,7 @@ def _build(
         runner,
         speculation.finish(plan, runner, tables, threads) if speculation else None,
         encoder.features(loaded.costs) if encoder else None,
+        backend,
     )
     states = f" and {plan.state_slots} recurrent states" if plan.state_slots else ""
     pool = (
