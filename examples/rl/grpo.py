@@ -21,14 +21,20 @@ from samebit.rl import on_policy_logprobs
 
 GROUP, PROMPTS, MAX_TOKENS = 8, 4, 16
 TRAINER_THREADS = 2  # PyTorch's own sums depend on this
+# Without an example, the model never tries a bare number, and so cannot learn to give one.
+OPENING = [
+    {"role": "system", "content": "Answer with a number."},
+    {"role": "user", "content": "20 + 3 ="},
+    {"role": "assistant", "content": "23"},
+]
 
 
 def problems(count):
-    generator, system = random.Random(0), {"role": "system", "content": "Answer with a number."}
+    generator = random.Random(0)
     pairs = [(generator.randrange(1, 10), generator.randrange(1, 10)) for _ in range(count)]
     return Dataset.from_list(
         [
-            {"prompt": [system, {"role": "user", "content": f"What is {a} + {b}?"}], "total": a + b}
+            {"prompt": [*OPENING, {"role": "user", "content": f"{a} + {b} ="}], "total": a + b}
             for a, b in pairs
         ]
     )
@@ -91,7 +97,7 @@ class OnPolicyTrainer(GRPOTrainer):
 
 def main():
     parser = EngineArgs.add_cli_args(argparse.ArgumentParser(description=__doc__))
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=40)
     parser.set_defaults(seed=0, disable_log_stats=True, disable_log_requests=True)
     flags = parser.parse_args()
     torch.set_num_threads(TRAINER_THREADS)
