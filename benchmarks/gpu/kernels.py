@@ -1,11 +1,11 @@
 """Times each CUDA kernel beside the nearest op of PyTorch."""
 
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from triton.testing import do_bench
 
 from benchmarks.gpu.operands import Operands
@@ -64,10 +64,17 @@ def cases(operands: Operands, config: dict) -> Iterator[tuple[str, str, tuple]]:
             yield f"sampler, {name} {value:g}", f"{rows} x {vocabulary}", calls
 
 
-def report(operands: Operands, config: dict) -> None:
-    print("| Kernel | Size | samebit, us | PyTorch, us | Ratio |\n|---|---|---|---|---|")
+def report(operands: Operands, config: dict) -> int:
+    """Returns the number of cases that failed."""
+    print("\n| Kernel | Size | samebit, us | PyTorch, us | Ratio |\n|---|---|---|---|---|")
+    failures = 0
     for name, size, calls in cases(operands, config):
         as_graph = not name.startswith("sampler")  # which reads its results on the host
-        ours, theirs = (seconds(operands, call, as_graph=as_graph) * 1e6 for call in calls)
-        print(f"| {name} | {size} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f}x |", flush=True)
-    torch.cuda.empty_cache()
+        print(f"| {name} | {size} ", end="")
+        try:
+            ours, theirs = (seconds(operands, call, as_graph=as_graph) * 1e6 for call in calls)
+            print(f"| {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f}x |", flush=True)
+        except Exception:
+            traceback.print_exc()
+            failures += 1
+    return failures

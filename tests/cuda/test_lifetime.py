@@ -1,6 +1,7 @@
 """What happens when an engine closes, a capture fails or the GPU does."""
 
 import gc
+import subprocess
 import sys
 import weakref
 from contextlib import contextmanager, nullcontext
@@ -36,7 +37,8 @@ def test_the_memory_is_freed_while_the_engine_is_still_referred_to(
     with LLM(tiny, speculative_model=tiny, num_speculative_tokens=2) as llm:
         llm.generate([5, 6], SamplingParams(max_tokens=3, ignore_eos=True))
         runner, reserved = internals(llm).runner, torch.cuda.memory_reserved()
-        pool = [tensor for layer in runner.caches.layers for tensor in layer.cache]
+        runners = runner, internals(llm).speculator.drafters[-1]._runner
+        pool = [tensor for own in runners for layer in own.caches.layers for tensor in layer.cache]
         size = sum(tensor.nbytes for tensor in pool)
         held = [*map(weakref.ref, [*pool, runner._head.data, runner._forward._batch.prompt_embeds])]
         del pool
@@ -46,7 +48,7 @@ def test_the_memory_is_freed_while_the_engine_is_still_referred_to(
 
 
 @pytest.fixture
-def fake_graphs():
+def fake_graphs(monkeypatch):
     """Yields `Graphs`, and a list of what each capture raises at its end."""
     from samebit.backends.cuda.graphs import Graphs
 
@@ -56,6 +58,8 @@ def fake_graphs():
         if error := errors.pop(0):
             raise error
 
+    monkeypatch.setattr("samebit.backends.cuda.graphs.logger", mock.Mock())
+    monkeypatch.setattr(Graphs, "_end_failed_capture", mock.Mock())
     fakes, errors = {"graph": graph, "CUDAGraph": mock.Mock, "graph_pool_handle": mock.Mock()}, []
     with mock.patch.multiple("torch.cuda", **fakes, stream=nullcontext, current_stream=mock.Mock()):
         yield Graphs(), errors
@@ -73,6 +77,30 @@ def test_a_capture_that_fails_is_never_replayed(fake_graphs):
     (graphs, errors), launch = fake_graphs, iter(range(9)).__next__
     errors += None, RuntimeError()
     assert [graphs.run(key, launch) for key in "aabbba"] == [0, 1, 2, 4, 5, 1]
+    graphs._end_failed_capture.assert_called_once()
+
+
+AFTER_A_FAILED_CAPTURE = """
+import torch
+from samebit.backends.cuda.graphs import Graphs
+
+graphs, x = Graphs(), torch.ones(1, device="cuda")
+graphs.run("good", lambda: x + 1)
+graphs.run("bad", lambda: x + x.item())
+x += 1
+assert graphs.run("good", None).item() == 3
+torch.randn(2**28, device="cuda")
+torch.cuda.empty_cache()
+assert torch.cuda.memory_reserved() < 2**30
+"""
+
+
+def test_older_graphs_the_allocator_and_the_generator_work_after_a_failed_capture(device):
+    if device.is_interpreted:
+        pytest.skip("It needs a GPU.")
+    command = [sys.executable, "-c", AFTER_A_FAILED_CAPTURE]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and "could not be captured" in result.stderr, result.stderr
 
 
 def test_a_server_outlives_a_failed_capture_or_allocation_and_reports_a_fatal_error(tiny, device):

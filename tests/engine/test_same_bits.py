@@ -30,8 +30,9 @@ pytestmark = pytest.mark.usefixtures("device")
 def test_under_any_schedule(tiny_models, device):
     requests = device.sized(mixed_requests(), few_requests())
     expected = cache(lambda family: alone(tiny_models[family], requests))
+    unshrunk = {"phases": [Phase.generate]} if device.name == "cuda" else {}  # for lack of time
 
-    @settings(**device.sized({}, {"max_examples": 2, "phases": [Phase.generate]}))
+    @settings(**unshrunk, **device.sized({}, {"max_examples": 2}))
     @given(
         family=st.sampled_from(device.sized([*FAMILIES], ["qwen3"])),
         order=st.permutations(range(len(requests))),

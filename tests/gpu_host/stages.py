@@ -15,7 +15,8 @@ from xml.etree import ElementTree
 
 from tests.gpu_host import wheels
 
-STAGE_SECONDS, TOTAL_SECONDS = 570, 1190  # set-up included
+STAGE_SECONDS, TOTAL_SECONDS = 570, 1180  # set-up included
+TEST_SECONDS, REPORT_SECONDS = 280, 10  # for one test, and for pytest's report once it is stopped
 RESERVED_SECONDS = 60  # for each later stage, so that one that hangs cannot take all the time
 
 
@@ -31,7 +32,6 @@ STAGES = {
     "races": Stage("tests/cuda/test_races.py", needs_card=True, diagnosis={"DISABLE_MMA_V3": "1"}),
     "bits": Stage("tests/cuda/test_wide_model.py"),
     "reports": Stage("tests/reports/test_random_weights.py"),
-    "sanitizer": Stage("tests/cuda/test_sanitizer.py", needs_card=True),
     "timings": Stage(benchmark="benchmarks.gpu", needs_card=True),
     "engine": Stage(
         "tests/cuda/test_lifetime.py tests/runner/test_failures.py tests/runner/test_swap.py "
@@ -39,6 +39,7 @@ STAGES = {
         "tests/engine/test_adapters.py tests/engine/test_embeddings.py tests/engine/test_traces.py "
         "tests/speculation/test_drafters.py"
     ),
+    "sanitizer": Stage("tests/cuda/test_sanitizer.py", needs_card=True),  # the least predictable
 }
 
 
@@ -60,7 +61,10 @@ class Run:
         for number, (name, stage) in enumerate(stages.items(), 1):
             start, reserved = time.monotonic(), RESERVED_SECONDS * (len(stages) - number)
             self._deadline = min(start + STAGE_SECONDS, end - reserved)
-            with (self._logs / f"{name}.log").open("w", buffering=1) as self._log:
+            with (
+                (self._logs / f"{name}.log").open("w", buffering=1) as self._log,
+                tempfile.TemporaryDirectory() as self._variables["TMPDIR"],
+            ):
                 try:
                     verdicts.append(self._set_up() or self._verdict(stage))
                 except subprocess.TimeoutExpired:
@@ -100,13 +104,20 @@ class Run:
         return verdict
 
     def _test(self, paths, variables=None):
-        with tempfile.TemporaryDirectory() as folder:
-            report, gpu = Path(folder, "report.xml"), ["--gpu"] * (not self._is_rehearsal)
-            pytest = [sys.executable, "-m", "pytest", "-p", "pytest_timeout", "-v", "-rfEs"]
-            options = ["-m", "cuda and not slow", "--tb=short", "--durations=5", *gpu]
-            files = [f"--junit-xml={report}", f"--basetemp={folder}/files"]
-            status = self._call([*pytest, *options, *files, *paths.split()], variables)
-            return verdict_of(status, report)
+        report = Path(self._variables["TMPDIR"], "report.xml")
+        report.unlink(missing_ok=True)
+        pytest = [sys.executable, "-m", "pytest", "-p", "pytest_timeout", "-v", "-rfEs"]
+        options = [
+            "-m",
+            "cuda and not slow",
+            "--tb=short",
+            "--durations=5",
+            f"--junit-xml={report}",
+        ]
+        limits = [f"--timeout={TEST_SECONDS}", f"-ofaulthandler_timeout={TEST_SECONDS - 5}"]
+        gpu = ["--gpu"] * (not self._is_rehearsal)
+        status = self._call([*pytest, *options, *limits, *gpu, *paths.split()], variables)
+        return verdict_of(status, report)
 
     def _call(self, command, variables=None):
         print(f"$ {shlex.join(map(str, command))}", file=self._log)
@@ -122,6 +133,9 @@ class Run:
             try:
                 return process.wait(max(0, self._deadline - time.monotonic()))
             finally:
+                process.send_signal(signal.SIGINT)  # on which pytest prints the failures so far
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(REPORT_SECONDS)
                 with suppress(ProcessLookupError):  # its children too, which may hold the GPU
                     os.killpg(process.pid, signal.SIGKILL)
 

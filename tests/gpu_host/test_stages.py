@@ -14,7 +14,7 @@ BODIES = {
     "crashes": "os.abort()",
     "skips": "pytest.skip('no tool')",
     "passes": "assert os.environ['HF_HUB_OFFLINE']",
-    "hangs": "os.system('sleep 99 & echo $! > pid; wait')",
+    "hangs": "os.system('sleep 99 & echo $! > pid'), __import__('time').sleep(99)",
 }
 
 
@@ -66,7 +66,8 @@ def test_a_rehearsal_never_passes_what_needs_a_card(verdicts):
 
 def test_a_stage_that_hangs_is_stopped_with_its_children(verdicts, monkeypatch, tmp_path):
     monkeypatch.setattr(stages, "STAGE_SECONDS", 15)
-    _, (first, second) = verdicts(a=Stage("test_hangs.py"), b=Stage(benchmark="this"))
+    _, (first, second) = verdicts(a=Stage("test_fails.py test_hangs.py"), b=Stage(benchmark="this"))
+    assert "assert os.environ.get('CURE')" in (tmp_path / "logs" / "a.log").read_text()
     assert (first, second) == ("FAILED: out of time", "measured")
     pid = int((tmp_path / "pid").read_text())
     wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie", 20)

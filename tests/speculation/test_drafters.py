@@ -137,6 +137,7 @@ def test_an_error_in_a_draft_row_counts_only_if_the_draft_is_accepted(tmp_path, 
             )
 
 
+@pytest.mark.cpu_only  # its tolerance is float32's
 @pytest.mark.parametrize(
     "settings", [{}, {"tie_weights": True, "scale_input": True}, {"inner_dim": 0}], ids=str
 )

@@ -4,9 +4,12 @@ A test that uses the `device` fixture runs on the CPU, and with `--gpu` on a GPU
 marked `interpreted` also runs without `--gpu`, under Triton's interpreter.
 """
 
+import logging
 import os
+import traceback
 from functools import partialmethod
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
@@ -54,4 +57,7 @@ def device(request, monkeypatch):
     share = {"cpu": None, "cuda": 0.025}[chosen.name]
     init = partialmethod(EngineArgs.__init__, device=chosen.name, gpu_memory_utilization=share)
     monkeypatch.setattr(EngineArgs, "__init__", init)
-    return chosen
+    with mock.patch.object(logging.getLogger("samebit.backends.cuda.graphs"), "error") as error:
+        error.side_effect = lambda *_, **__: traceback.print_exc()
+        yield chosen
+    assert not error.called, "A capture failed, so the test has not tried its graphs."

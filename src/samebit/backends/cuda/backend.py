@@ -160,6 +160,7 @@ class CudaForward:
             self._output = self._replay((shape, batch.generation), launch)
         else:
             self._output = program.run(batch.view(shape), self._result)
+        batch.adapted = []  # or an idle GPU would keep an unloaded adapter
         return [row for row, flag in enumerate(batch.non_finite[: shape.rows].tolist()) if flag]
 
     def sample(

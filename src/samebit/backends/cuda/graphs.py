@@ -4,7 +4,7 @@ import gc
 import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -34,25 +34,36 @@ class Graphs:
         out = launch()
         if self._can_capture:
             try:
-                self._graphs[key] = self._capture(launch)
+                self._graphs[key] = _capture(launch, self._pool)
             except Exception:
-                self._can_capture = False  # PyTorch may take the pool to be still capturing
+                self._can_capture = False
                 logger.exception("A CUDA graph could not be captured. New shapes will run eagerly.")
+                self._end_failed_capture()
         return out
 
-    def _capture(
-        self, launch: Callable[[], torch.Tensor]
-    ) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
-        with (
-            capture_lock,
-            _without_collection(),
-            torch.cuda.stream(torch.cuda.current_stream()),  # which a failure would leave changed
-            # Other threads may be loading an adapter.
-            torch.cuda.graph(
-                graph := torch.cuda.CUDAGraph(), self._pool, capture_error_mode="thread_local"
-            ),
-        ):
-            return graph, launch()
+    def _end_failed_capture(self) -> None:
+        """PyTorch 2.11 leaves its allocator and its random generator in capture mode.
+
+        The first then frees nothing, and the second raises errors until a capture succeeds.
+        """
+        with capture_lock, suppress(RuntimeError):  # if PyTorch has ended it
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), self._pool)
+        with suppress(RuntimeError):  # from a GPU that has failed
+            _capture(lambda: torch.zeros(1, device="cuda"), None)
+
+
+def _capture(
+    launch: Callable[[], torch.Tensor], pool: "torch.cuda._POOL_HANDLE | None"
+) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    with (
+        capture_lock,
+        _without_collection(),
+        torch.cuda.stream(torch.cuda.current_stream()),  # which a failure would leave changed
+        # Other threads may be loading an adapter.
+        torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"),
+    ):
+        return graph, launch()
 
 
 @contextmanager
