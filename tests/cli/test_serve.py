@@ -47,7 +47,7 @@ def test_under_a_seed_a_prompt_repeats_and_a_signal_ends_the_server_quietly(tiny
         assert (first["choices"], first["seed"]) == (second["choices"], second["seed"])
         server.process.send_signal(stop)
         assert server.process.wait(30) == (0 if stop == signal.SIGTERM else 130)
-        assert "Use n for several different answers" in server.log()
+        assert server.log().count("use n or --vary-repeats") == 1
         assert "Traceback" not in server.log() and "POST" not in server.log()
 
 
