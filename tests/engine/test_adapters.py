@@ -66,7 +66,11 @@ def test_an_adapter_is_known_by_its_contents_and_not_its_name(llm, tmp_path, mon
     assert answer(rescaled) != answer(first) == answer(twin) != answer(replaced)
 
 
-def test_a_running_request_keeps_its_adapter_and_an_unused_one_is_freed(tiny, llm, tmp_path):
+@pytest.mark.interpreted
+def test_a_running_request_keeps_its_adapter_and_an_unused_one_is_freed(
+    tiny, llm, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(adapters, "_SETTLED_NANOSECONDS", 10**12)  # so that none is cached
     expected = answer(adapted(llm, write_adapter(tmp_path, "a")))
 
     async def last(engine, request_id):
