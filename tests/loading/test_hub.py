@@ -166,6 +166,8 @@ def test_every_file_that_is_looked_for_in_a_folder_is_one_that_is_downloaded(tin
         return stat(path, **options)
 
     monkeypatch.setattr(Path, "stat", noting)
+    # What watches a folder for changes looks for files that it does not read.
+    monkeypatch.setattr("samebit.entrypoints.live.checkpoints._files_of", lambda _: [])
     with LLM(tiny):
         assert sought == {*SMALL_FILES, "model.safetensors"}
 

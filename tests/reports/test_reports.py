@@ -11,7 +11,7 @@ import pytest
 
 from samebit import LLM, AsyncEngineArgs, AsyncLLM, InputEmbeddings, SamplingParams
 from tests.support.answers import PROSE, SMOL, alone, answer, internals, token_ids
-from tests.support.drafters import fit_mlp
+from tests.support.drafters import eager_drafting, fit_mlp
 from tests.support.http import CHAT, post
 from tests.support.quantized import quantize
 from tests.support.real import smol, write_like_smol
@@ -87,7 +87,7 @@ class TestVllm9441SeededNeighboursChangedSpeculatedAnswers:
         args = AsyncEngineArgs(
             model=SMOL, speculative_model=drafters[drafter], num_speculative_tokens=4, seed=0
         )
-        with AsyncLLM.from_engine_args(args) as engine:
+        with eager_drafting(), AsyncLLM.from_engine_args(args) as engine:  # ten streams are a load
             outputs = asyncio.run(all_ten(engine))
             assert internals(engine).scheduler.counts.accepted_tokens > 0
         solo = {
