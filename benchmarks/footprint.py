@@ -6,13 +6,12 @@ single GGUF file. Linux only.
 Usage: python -m benchmarks.footprint [MODEL] [ROUNDS]
 """
 
-import re
 import sys
 from pathlib import Path
 
 import psutil
 
-from benchmarks.servers import SAMEBIT, serving
+from benchmarks.servers import SAMEBIT, memory_bytes, serving
 from samebit.backends.base import KVShape
 from samebit.backends.cpu.selection import open_cpu_backend
 from samebit.engine.args import DEFAULT_MODEL
@@ -21,17 +20,13 @@ from samebit.loading.sources import find_model, settings_of
 PROMPT_TOKENS, OUTPUT_TOKENS = 1024, 16
 
 
-def peak_bytes(process: psutil.Process) -> int:
-    text = Path(f"/proc/{process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s+(\d+) kB", text)[1]) * 1024
-
-
 def one_run(model: str) -> int:
     body = {"prompt": [*range(PROMPT_TOKENS)], "max_tokens": OUTPUT_TOKENS, "ignore_eos": True}
     with serving(*SAMEBIT, model, "--no-speculation", "--weight-cache", "off") as server:
         server.client.post("/v1/completions", json=body).raise_for_status()
         parent = psutil.Process(server.pid)
-        return sum(map(peak_bytes, [parent, *parent.children(recursive=True)]))
+        family = (parent, *parent.children(recursive=True))
+        return sum(memory_bytes(own.pid, "VmHWM") for own in family)
 
 
 def main(model: str = DEFAULT_MODEL, rounds: str = "5") -> None:

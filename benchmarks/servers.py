@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -19,6 +20,12 @@ class Server(NamedTuple):
     client: httpx.Client
     pid: int
     start_seconds: float  # until /health answered
+
+
+def memory_bytes(pid: int, field: str) -> int:
+    """`field` is VmRSS for the resident memory, or VmHWM for its peak."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024
 
 
 def _is_healthy(port: int) -> bool:

@@ -6,17 +6,15 @@ Usage: python -m benchmarks.update [MODEL] [ROUNDS]
 import os
 import sys
 import time
-from pathlib import Path
 from statistics import median
 
-from benchmarks.servers import SAMEBIT, Server, serving, wait_until_idle
+from benchmarks.servers import SAMEBIT, Server, memory_bytes, serving, wait_until_idle
 from benchmarks.streams import LARGE
 from samebit.loading.hub import ModelSource
 
 
 def megabytes(server: Server, field: str) -> float:
-    status = Path(f"/proc/{server.pid}/status").read_text()
-    return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+    return memory_bytes(server.pid, field) / 1e6
 
 
 def main(model: str = LARGE, rounds: str = "3") -> None:

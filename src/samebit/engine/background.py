@@ -33,6 +33,13 @@ CLOSED = "The engine has been closed."
 _COMMAND_SECONDS = 0.2  # the longest that commands may delay the next step
 
 
+def pending_future() -> Future[None]:
+    """Returns a future that its waiters cannot cancel."""
+    future = Future[None]()
+    future.set_running_or_notify_cancel()
+    return future
+
+
 class BackgroundEngine:
     """Runs the step loop on a background thread, and streams outputs to its callers.
 
@@ -48,7 +55,7 @@ class BackgroundEngine:
     ) -> None:
         self._turns = turns or Turns()
         self.input_processor, self.engine = input_processor, engine
-        self.args, self.blocks, self.repeats = args, engine.blocks, Repeats(args.vary_repeats)
+        self.args, self.repeats = args, Repeats(args.vary_repeats)
         self.model = self.input_processor.model
         self.stats = Stats(
             self.engine,
@@ -130,8 +137,7 @@ class BackgroundEngine:
         self._commands.put(partial(self._abort, list(requests)))
 
     def reset_prefix_cache(self) -> Future[None]:
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()
+        done = pending_future()
         self._send(partial(self._reset_prefix_cache, done))
         return done
 

@@ -139,10 +139,8 @@ class Engine:
         self.fair_queue.release()
         self._grammars.begin_step()
         plan = self.scheduler.schedule(self.speculator.propose if self.speculator else None)
-        if not (
-            plan.chunks or self.scheduler.encoding
-        ):  # every sequence is waiting for a grammar mask
-            self._grammars.wait()
+        if not (plan.chunks or self.scheduler.encoding):
+            self._grammars.wait()  # every sequence is waiting for a grammar mask
         result = self.runner.execute(plan)
         progress = self.scheduler.commit(plan, result)
         if self.speculator:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from samebit.errors import ModelError
 from samebit.loading.checkpoint import StoredTensor
+from samebit.loading.formats.base import WEIGHT_TYPES
 
 
 def part_of(tensor: StoredTensor, name: str, index: int, shape: tuple[int, ...]) -> StoredTensor:
@@ -69,7 +70,7 @@ class DerivedTensor(StoredTensor):
 
 def elements(tensor: StoredTensor) -> NDArray[Any]:
     """Reads a whole tensor of floats, as unsigned integers of their size."""
-    if tensor.dtype not in ("BF16", "F16", "F32"):
+    if tensor.dtype not in WEIGHT_TYPES:
         raise ModelError(f"{tensor.spelling} is {tensor.dtype}, and must hold floats.")
     return (
         byte_rows(tensor)

@@ -41,13 +41,15 @@ def with_images(
     texts, masks, between, left = list[str](), list[str](), list[Any](), iter(processed)
     for index, (text, masked) in enumerate(zip(pieces.texts, pieces.masked, strict=True)):
         between += pieces.between[index - 1 : index]
-        parts = zip(_split_like(text, masked, mark), masked.split(mark), strict=True)
-        for number, pair in enumerate(parts):
-            if number:
-                _, spans, (before, *after) = next(left)
-                between += spans
-            for own, part in zip((texts, masks), pair, strict=True):
-                own[len(own) - bool(number) :] = [own[-1] + before, *after] if number else [""]
+        first, *rest = zip(_split_like(text, masked, mark), masked.split(mark), strict=True)
+        texts.append(first[0])
+        masks.append(first[1])
+        for following in rest:
+            _, spans, (before, *after) = next(left)
+            between += spans
+            for own, part in zip((texts, masks), following, strict=True):
+                own[-1] += before
+                own += after
                 own[-1] += part
     return Pieces(texts, masks, between), processed
 

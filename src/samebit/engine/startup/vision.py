@@ -10,6 +10,7 @@ from samebit.engine.images import ImageFeatures
 from samebit.engine.startup.worker import use_weight_cache
 from samebit.errors import ConfigError, ModelError, brief
 from samebit.loading.digests import whole_digest
+from samebit.loading.formats.base import WEIGHT_TYPES
 from samebit.loading.formats.online_quantization import OnlineQuantization
 from samebit.loading.gguf.mmproj import choose_mmproj, read_mmproj
 from samebit.loading.gguf.source import GgufSource
@@ -114,7 +115,7 @@ class PendingEncoder:
         self, args: EngineArgs, vision: VisionSource, settings: ModelSettings, backend: CpuBackend
     ) -> None:
         self._args, self._backend, tensors = args, backend, vision.read_tensors()
-        is_float = all(tensor.dtype in ("BF16", "F16", "F32") for tensor in tensors.values())
+        is_float = all(tensor.dtype in WEIGHT_TYPES for tensor in tensors.values())
         rounding = _ROUNDED.get(args.quantization) if is_float else None
         layout = None if is_float else settings.layout
         self.weights = WeightLoader(tensors, backend, layout, quantize=rounding)

@@ -58,7 +58,7 @@ class Checkpoint:
             self.private.cleanup()
 
 
-class Origin:
+class FirstModel:
     """The model that an engine started with, from which new weights take the files they lack."""
 
     def __init__(self, args: EngineArgs) -> None:

@@ -17,10 +17,10 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
 
 from samebit.engine.args import EngineArgs, checked
-from samebit.engine.background import CLOSED, BackgroundEngine
+from samebit.engine.background import CLOSED, BackgroundEngine, pending_future
 from samebit.engine.inputs.processor import Request
 from samebit.entrypoints.launch import SharedCores, open_engine, start_engine
-from samebit.entrypoints.live.checkpoints import Checkpoint, NewWeights, Origin, updated
+from samebit.entrypoints.live.checkpoints import Checkpoint, FirstModel, NewWeights, updated
 from samebit.entrypoints.live.totals import Totals
 from samebit.errors import EngineDeadError, InvalidRequestError, ModelError, brief
 
@@ -79,16 +79,18 @@ class LiveEngine(Generic[Served]):
             self._current = _Version(engine, serve(engine, None), checkpoint)
             on_failure.pop_all()
         self._manifest = engine.model.manifest
-        commit, blocks = self._manifest.model.commit, engine.blocks
-        self._origin = Origin(replace(engine.args, revision=commit, num_gpu_blocks_override=blocks))
-        checkpoint.args = self._origin.args
+        commit, blocks = self._manifest.model.commit, engine.engine.blocks
+        self._first = FirstModel(
+            replace(engine.args, revision=commit, num_gpu_blocks_override=blocks)
+        )
+        checkpoint.args = self._first.args
         self.folder = checkpoint.args.model  # the last one given
         self.totals.add(engine.stats)
         self.changing = threading.RLock()  # is held throughout an update, or going to sleep
         self._lock = threading.RLock()  # is held briefly
         self._open = [self._current]
         self._retiring: threading.Thread | None = None
-        self._may_open = _pending()  # is set whenever waiting calls should look again
+        self._may_open = pending_future()  # is set whenever waiting calls should look again
         self.is_paused = self.is_sleeping = self._is_closed = False
 
     @property
@@ -112,7 +114,7 @@ class LiveEngine(Generic[Served]):
 
     def wake_waiters(self) -> None:
         with self._lock:
-            waited, self._may_open = self._may_open, _pending()
+            waited, self._may_open = self._may_open, pending_future()
             waited.set_result(None)
 
     def pause(self, mode: str) -> None:
@@ -136,7 +138,7 @@ class LiveEngine(Generic[Served]):
     def load_weights(self, weights: NewWeights, *, abort: bool = False) -> str:
         """Returns the new fingerprint. It raises, and changes nothing, if `weights` are bad."""
         with self.changing:
-            checkpoint = updated(self._origin.kept(), weights)
+            checkpoint = updated(self._first.kept(), weights)
             with ExitStack() as on_failure:
                 on_failure.callback(checkpoint.close)
                 with self._lock:
@@ -157,7 +159,7 @@ class LiveEngine(Generic[Served]):
             if self.is_sleeping:
                 return
             version = self._current
-            self._origin.kept()
+            self._first.kept()
             try:
                 version.checkpoint = version.checkpoint.kept() if level == 1 else version.checkpoint
             except ModelError as error:
@@ -206,7 +208,7 @@ class LiveEngine(Generic[Served]):
         for version in versions:
             version.engine.close()
             version.checkpoint.close()
-        self._origin.close()
+        self._first.close()
 
     def _enter(self) -> Admission[Served] | Future[None]:
         with self._lock:
@@ -283,10 +285,3 @@ class LiveEngine(Generic[Served]):
             self._open.remove(version)
             self.totals.remove(version.engine.stats)
         version.engine.release()
-
-
-def _pending() -> Future[None]:
-    """Returns a future that one of its waiters cannot cancel for the others."""
-    future = Future[None]()
-    future.set_running_or_notify_cancel()
-    return future

@@ -19,7 +19,7 @@ from samebit.entrypoints.server.guards import CheckOrigin, RequireKey, cache_sal
 from samebit.entrypoints.server.index import render_index
 from samebit.entrypoints.server.metrics import Metrics
 from samebit.entrypoints.server.openai import tokenization
-from samebit.entrypoints.server.openai.api import Api, reads_images
+from samebit.entrypoints.server.openai.api import Api, work_kind
 from samebit.entrypoints.server.openai.responses.routes import add_responses_routes
 from samebit.entrypoints.server.openai.schemas import (
     ChatBody,
@@ -39,7 +39,6 @@ from samebit.entrypoints.server.request_context import (
     SharedResources,
 )
 from samebit.entrypoints.server.streaming import json_response
-from samebit.entrypoints.server.thread_pools import Kind
 from samebit.entrypoints.server.training.routes import add_training_routes
 from samebit.errors import InvalidRequestError, SamebitError, brief, did_you_mean
 from samebit.policy.absent import route_remedy
@@ -130,7 +129,7 @@ def _add_text_routes(app: FastAPI, api: Api, capacity: Capacity) -> None:
         """Returns the token ids of a prompt or a chat."""
         served, entry = api.find(body.model)
         work = partial(tokenization.tokenize, served.engine.model, body, entry.adapter)
-        kind: Kind = "image" if reads_images(served.engine.model, body) else "prompt"
+        kind = work_kind(served.engine.model, body)
         await context.writer.send_json(*await api.thread_pools.run(kind, context.size, work))
 
     @app.post("/detokenize")

@@ -185,8 +185,7 @@ class Api:
         kind: Kind = "tools" if isinstance(body, ChatBody) and body.tools else "prompt"
         size += body.prompt_count * (_PROMPT_BYTES + body.listed_ids)
         kind = "grammar" if body.has_structure else kind
-        kind = "image" if reads_images(engine.model, body) else kind
-        reply = await self.thread_pools.run(kind, size, make)
+        reply = await self.thread_pools.run(work_kind(engine.model, body, kind), size, make)
         reply.on_submit = self._on_submit
         return reply
 
@@ -194,8 +193,7 @@ class Api:
         """Returns the length of the prompt that `reply_to` would give the model."""
         model, entry = self.find(body.model, "generate")
         work = partial(count_tokens, model.engine.model, body, entry.adapter)
-        kind: Kind = "image" if reads_images(model.engine.model, body) else "prompt"
-        return await self.thread_pools.run(kind, size, work)
+        return await self.thread_pools.run(work_kind(model.engine.model, body), size, work)
 
     async def pool(self, body: PoolingBody, *, size: int = 0) -> PoolingReply:
         """Prepares the reply to a request for embeddings or scores, as `reply_to` does."""
@@ -219,9 +217,10 @@ class Api:
         self.close()
 
 
-def reads_images(model: ModelInfo, body: object) -> bool:
-    """Whether preparing a request may decode images."""
-    return not isinstance(model.images, str) and has_images(getattr(body, "messages", None))
+def work_kind(model: ModelInfo, body: object, otherwise: Kind = "prompt") -> Kind:
+    """Chooses the threads that prepare a request, which may have to decode images."""
+    decodes = not isinstance(model.images, str) and has_images(getattr(body, "messages", None))
+    return "image" if decodes else otherwise
 
 
 def _served(
